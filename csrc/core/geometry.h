@@ -52,6 +52,8 @@ struct Source {
   CodeFormat format;
   FloatFormat rounding{};  // exists when the values are rounded to a multiplier's format
 
+  AL_HOST_DEVICE bool needs_quantising() const { return ranges.data && is_float(dtype); }
+
   // The index of channel 0 of a pixel of the padded image, or -1 in the padding.
   AL_HOST_DEVICE int64_t locate(int64_t g, int64_t i, int64_t row, int64_t column) const {
     row -= top;

@@ -5,11 +5,6 @@
 
 namespace approx {
 
-double Shape::macs() const {
-  return static_cast<double>(groups) * static_cast<double>(rows) * static_cast<double>(columns) *
-         static_cast<double>(depth());
-}
-
 std::string Plan::describe() const {
   std::string text = kKernelNames[static_cast<int>(kernel)];
   if (isa != Isa::Portable) text += std::string(" ") + kIsaNames[static_cast<int>(isa)];

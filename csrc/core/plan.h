@@ -36,7 +36,6 @@ struct Shape {
   int64_t pixels = 0;  // of the padded images of one group
 
   int64_t depth() const { return channels * taps; }
-  double macs() const;
   bool operator==(const Shape&) const = default;
 };
 

@@ -46,7 +46,6 @@ struct EncodeProblem {
   void* out;
   uint8_t* flags;  // may be null
 
-  AL_HOST_DEVICE bool quantises() const { return source.ranges.data && is_float(source.dtype); }
   AL_HOST_DEVICE int pixels() const { return static_cast<int>(source.image.size) * height * width; }
 };
 

@@ -51,7 +51,7 @@ class Converter {
       : source_(problem.source),
         routines_(routines),
         code_bytes_(problem.code_bytes),
-        quantises_(problem.quantises()) {}
+        quantises_(problem.source.needs_quantising()) {}
 
   void select(int64_t group, int64_t image) {
     if (!quantises_ || source_.ranges.at(group, image) == range_) return;
@@ -131,7 +131,7 @@ class Encoder {
         pixel_bytes_(int64_t{problem.block} * problem.code_bytes) {
     const bool is_unpadded = source_.top == 0 && source_.left == 0 &&
                              problem.width == source_.x.size && problem.height <= source_.y.size;
-    const bool one_range = !problem.quantises() || source_.ranges.image_stride == 0;
+    const bool one_range = !problem.source.needs_quantising() || source_.ranges.image_stride == 0;
     joins_images_ = is_unpadded && image_pixels_.value() == 1 && one_range;
     joins_rows_ = is_unpadded && source_.y.stride == source_.x.size * source_.x.stride;
   }

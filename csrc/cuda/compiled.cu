@@ -28,12 +28,6 @@ void check(cudaError_t error) {
                            cudaGetErrorString(error) + "; the driver must be as new as NVRTC");
 }
 
-int current_device() {
-  int device = 0;
-  check(cudaGetDevice(&device));
-  return device;
-}
-
 Library open(const std::string& image, const std::vector<std::string>& names) {
 #if CUDART_VERSION >= 12080
   Library library{std::make_shared<const std::string>(image)};

@@ -170,8 +170,8 @@ void encode(const EncodeProblem& problem) {
     if (p.source.dtype == Dtype::Float64) return encode_as<Round, double, float>(p);
     return encode_reals<Round, float>(p);
   }
-  if (p.quantises() && p.code_bytes == 2) return encode_reals<Quantise, uint16_t>(p);
-  if (p.quantises()) return encode_reals<Quantise, uint8_t>(p);
+  if (p.source.needs_quantising() && p.code_bytes == 2) return encode_reals<Quantise, uint16_t>(p);
+  if (p.source.needs_quantising()) return encode_reals<Quantise, uint8_t>(p);
   if (p.code_bytes == 1) return encode_as<Copy, uint8_t, uint8_t>(p);
   if (p.code_bytes == 2) return encode_as<Copy, uint16_t, uint16_t>(p);
   if (p.code_bytes == 4) return encode_as<Copy, uint32_t, uint32_t>(p);

@@ -23,12 +23,6 @@ void check(cudaError_t error, const char* name) {
                   : "; approx_linear.set_debug(True) shows which launch is at fault"));
 }
 
-int current_device() {
-  int device = 0;
-  check(cudaGetDevice(&device), "device query");
-  return device;
-}
-
 cudaStream_t current_stream() { return static_cast<cudaStream_t>(torch_stream(current_device())); }
 
 // Asking costs about as much as a launch, and a kernel always wants the same, so it is done once.
@@ -57,6 +51,12 @@ void log_and_wait(const Launch& config, cudaStream_t stream) {
 }
 
 }  // namespace
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "device query");
+  return device;
+}
 
 Device describe(int device) {
   const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +

@@ -15,6 +15,8 @@ struct Launch {
   int shared_bytes = 0;
 };
 
+int current_device();
+
 // Queues a kernel on torch's current stream, and throws an error that names it.
 void launch_erased(const Launch& config, const void* kernel, void** arguments);
 

@@ -37,7 +37,7 @@ class Operand {
     return {codes, pixels() * channels_, count, block};
   }
 
-  bool quantises() const { return source_.ranges.data && is_float(source_.dtype); }
+  bool quantises() const { return source_.needs_quantising(); }
 
   PoisonProblem::Operand for_poison(const Window& window, const uint8_t* scratch) const {
     return {source_, quantises() ? scratch : nullptr, window, height_ * width_, width_};
