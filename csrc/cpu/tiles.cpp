@@ -24,13 +24,28 @@ struct Cut {
   }
 };
 
-// Large tiles reuse the most, so they shrink only until the threads have about equal shares.
+// Large tiles reuse the most, so they shrink only until the threads have about equal shares. Of the
+// cuts that do that, this takes the one whose busiest thread has the least to do.
 void balance(Cut& rows, Cut& columns, int64_t groups, int threads) {
-  for (;;) {
-    const int64_t tasks = groups * rows.tiles * columns.tiles;
-    if (8 * tasks >= 7 * round_up(tasks, threads)) return;
-    const bool rows_first = rows.size >= columns.size;
-    if (!(rows_first ? rows : columns).refine() && !(rows_first ? columns : rows).refine()) return;
+  constexpr int64_t kProductsToPrepareALine = 64;
+  const auto is_even = [&](const Cut& down, const Cut& across) {
+    const int64_t tasks = groups * down.tiles * across.tiles;
+    return 8 * tasks >= 7 * round_up(tasks, threads);
+  };
+  const auto work = [&](const Cut& down, const Cut& across) {
+    return ceil_div(groups * down.tiles * across.tiles, threads) *
+           (int64_t{down.size} * across.size + kProductsToPrepareALine * (down.size + across.size));
+  };
+  const Cut tallest = rows;
+  for (Cut across = columns;;) {
+    Cut down = tallest;
+    while (!is_even(down, across) && down.refine()) {
+    }
+    if (work(down, across) < work(rows, columns)) {
+      rows = down;
+      columns = across;
+    }
+    if (is_even(tallest, across) || !across.refine()) return;
   }
 }
 
