@@ -1,7 +1,9 @@
 """Fixtures for every test: the devices, and the optional folder of reference circuits."""
 
 import csv
+import itertools
 import os
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +38,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    plans.sampling.calls = itertools.count(zlib.crc32(item.nodeid.encode()))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

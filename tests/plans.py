@@ -23,7 +23,8 @@ def limits(**caps):
         _C.set_limits()
 
 
-# `--plan-step` sets the step. Each call starts one plan later, so a run still meets every kind.
+# `--plan-step` sets the step. A test's name decides its first plan, and each further call starts
+# one later. So a run still meets every kind of plan, and a failure repeats in a test run alone.
 sampling = SimpleNamespace(step=1, calls=itertools.count())
 
 
