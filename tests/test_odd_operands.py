@@ -113,12 +113,10 @@ def test_a_view_is_not_copied_whole():
     x, w = torch.ones(64, 50, 256).transpose(0, 1)[..., :128], torch.ones(2, 128)
     m = al.multiplier("exact_int8")
     linear(w, w, None, m)
-    with limits(scratch_bytes=200_000), profile(profile_memory=True) as profiler:
+    with limits(scratch_bytes=200_000), profile(record_shapes=True) as profiler:
         linear(x, w, None, m)
-    copies = [
-        event.cpu_memory_usage for event in profiler.function_events if event.name == "aten::clone"
-    ]
-    assert 0 < max(copies) <= 50_000
+    copies = [event for event in profiler.function_events if event.name == "aten::copy_"]
+    assert 0 < max(4 * torch.Size(copy.input_shapes[0]).numel() for copy in copies) <= 50_000
 
 
 @pytest.mark.skipif(bool(_C.CUDA_ARCHITECTURES), reason="this build has CUDA kernels")

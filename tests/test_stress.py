@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from plans import codes, hostile
+from plans import codes, hostile, limits
 
 import approx_linear as al
 from approx_linear import reference
@@ -148,4 +148,7 @@ def test_running_out_of_memory_raises_and_leaves_the_layer_usable(device):
         layer(x[:1].expand(1 << 36, 4))
     with pytest.raises(torch.OutOfMemoryError, match="smaller batch"):
         int_linear(x[:1].char().expand(1 << 36, 4), layer.weight.char(), "mitchell")
+    # Under this limit a view is copied in one piece.
+    with limits(scratch_bytes=1 << 60), pytest.raises(torch.OutOfMemoryError, match="smaller"):
+        al.functional.linear(x[:1].expand(1 << 36, 4), layer.weight, None, "mitchell")
     assert torch.equal(layer(x), before)

@@ -11,11 +11,13 @@ namespace {
 
 constexpr int kMostBits = 16, kMostTableBits = 8;
 
+enum class Output : uint8_t { Written, Updated };
+
 // Describes a pass over `values` into `out`, and hands it to run(backend, problem). Either tensor
 // is copied if the two do not share a dense layout in which the ranges can be found.
 template <class Run>
-void pass_over(Tensor out, const Tensor& values, const Tensor& range, int64_t bits, bool is_signed,
-               const Run& run) {
+void pass_over(Tensor out, Output use, const Tensor& values, const Tensor& range, int64_t bits,
+               bool is_signed, const Run& run) {
   check_same_device(out, "the output", values);
   if (!std::ranges::equal(out.sizes(), values.sizes()) || bits < 2 || bits > kMostBits) {
     reject("got shapes ", shape_of(out), " and ", shape_of(values), " and ", bits,
@@ -30,7 +32,8 @@ void pass_over(Tensor out, const Tensor& values, const Tensor& range, int64_t bi
     rows *= out.size(dims);
   const int64_t outer = std::max<int64_t>(dims - 1, 0);
   const bool in_place = is_dense(out) && merged_axis(out, 0, outer);
-  Tensor target = in_place ? out : torch::stable::contiguous(out);
+  Tensor target = in_place ? out : allocate(out, out.scalar_type(), sizes_of(out));
+  if (!in_place && use == Output::Updated) torch::stable::copy_(target, out);
   const Axis group = merged_axis(target, 0, outer).value_or(Axis{});
   const Axis image = dims > 0 ? axis_of(target, outer) : Axis{};
 
@@ -40,9 +43,8 @@ void pass_over(Tensor out, const Tensor& values, const Tensor& range, int64_t bi
   }
   Tensor source = values;
   if (!is_alike) {
-    const auto rank = static_cast<size_t>(out.dim());
-    source = allocate(values, values.scalar_type(), {target.sizes().data(), rank},
-                      {target.strides().data(), rank});
+    source = allocate(values, values.scalar_type(), sizes_of(target),
+                      {target.strides().data(), target.strides().size()});
     torch::stable::copy_(source, values);
   }
   run(backend, ElementProblem{source.const_data_ptr(),
@@ -100,14 +102,14 @@ int64_t slices_for(int64_t items, int64_t rows) {
 
 void dequantize(const Tensor& out, const Tensor& values, const Tensor& range, int64_t bits,
                 bool is_signed, const OptionalTensor& map) {
-  pass_over(out, values, range, bits, is_signed,
+  pass_over(out, Output::Written, values, range, bits, is_signed,
             [&](const Backend& backend, const ElementProblem& elements) {
               if (!map) return backend.dequantise({elements, nullptr});
               check_floats(*map, "the map", 1, values);
               if (map->numel() != int64_t{1} << bits) {
                 reject("the map has ", map->numel(), " entries, expected ", 1 << bits);
               }
-              const Tensor entries = torch::stable::contiguous(*map);
+              const Tensor entries = as_contiguous(*map);
               backend.dequantise({elements, static_cast<const float*>(entries.const_data_ptr())});
             });
 }
@@ -119,7 +121,7 @@ void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& range,
            name_of(values.scalar_type()), "; convert it with .to()");
   }
   pass_over(
-      grad, values, range, bits, is_signed,
+      grad, Output::Updated, values, range, bits, is_signed,
       [](const Backend& backend, const ElementProblem& elements) { backend.mask({elements}); });
 }
 
@@ -142,8 +144,8 @@ Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, con
   const int64_t sliced[] = {slices, groups, p_rows, length};
   const Tensor out = slices == 1 ? allocate(grad, ScalarType::Float, sizes)
                                  : allocate(grad, ScalarType::Float, sliced);
-  const Tensor factors = torch::stable::contiguous(grad);
-  const Tensor entries = torch::stable::contiguous(table);
+  const Tensor factors = as_contiguous(grad);
+  const Tensor entries = as_contiguous(table);
   backend.look_up({.groups = groups,
                    .p_rows = p_rows,
                    .q_rows = q_rows,

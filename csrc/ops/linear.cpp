@@ -38,7 +38,7 @@ void run_rows(Product product, const Tensor& x, int64_t first, Kernel kernel) {
     run_rows(product, cut->second, first, kernel);
     return;
   }
-  const Tensor rows = in_place ? x : torch::stable::contiguous(x);
+  const Tensor rows = in_place ? x : as_contiguous(x);
   product.x.data = rows.const_data_ptr();
   product.x.image = merged_axis(rows, first, last).value_or(Axis{});
   product.x.channel = axis_of(rows, last);

@@ -1,7 +1,5 @@
 #include "ops/operands.h"
 
-#include <torch/csrc/stable/ops.h>
-
 namespace approx::ops {
 namespace {
 
@@ -86,7 +84,7 @@ Bias bias_of(OptionalTensor& bias, int64_t count, const Tensor& input) {
            "]: give one value for each output feature");
   }
   const Dtype dtype = float_dtype(*bias, "the bias");
-  if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
+  bias = as_contiguous(*bias);
   return {bias->const_data_ptr(), dtype};
 }
 

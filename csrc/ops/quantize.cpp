@@ -1,5 +1,3 @@
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 
 #include "ops/backend.h"
@@ -24,7 +22,7 @@ void fill_ranges(const Backend& backend, const Tensor& values, Dtype dtype, int6
   const bool in_place = is_dense(values) && row && (rows == 1 || row->stride == length);
   const auto cut = in_place ? std::nullopt : cut_for_copying(values, values.dim());
   if (!cut) {
-    const Tensor dense = in_place ? values : torch::stable::contiguous(values);
+    const Tensor dense = in_place ? values : as_contiguous(values);
     backend.find_ranges({dense.const_data_ptr(), dtype, rows, length, out});
   } else if (cut->dim < dims) {
     fill_ranges(backend, cut->first, dtype, dims, out);
@@ -77,8 +75,8 @@ Tensor quantize(const Tensor& values, const Tensor& range, int64_t bits, bool is
   const Backend backend(values);
   const int code_bytes = bits > 8 ? 2 : 1;
   const ScalarType bytes = is_signed ? ScalarType::Char : ScalarType::Byte;
-  Tensor out = allocate(values, bits > 8 ? ScalarType::Short : bytes, {values.sizes().data(), dims},
-                        {strides, dims});
+  Tensor out =
+      allocate(values, bits > 8 ? ScalarType::Short : bytes, sizes_of(values), {strides, dims});
   if (out.numel() == 0) return out;
   if (length > kLargestCount) {
     reject("a weight's row has ", length, " values, and the limit is ", kLargestCount);

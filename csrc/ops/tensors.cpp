@@ -147,10 +147,10 @@ std::optional<Cut> cut_for_copying(const Tensor& tensor, int64_t dims) {
 Tensor allocate(const Tensor& like, ScalarType type, std::span<const int64_t> sizes,
                 std::span<const int64_t> strides) {
   const KnownType& known = *find_type(type);
-  std::vector<int64_t> contiguous(sizes.size());
+  std::vector<int64_t> dense(sizes.size());
   int64_t elements = 1;
   for (size_t dim = sizes.size(); dim-- > 0;) {
-    contiguous[dim] = elements;
+    dense[dim] = elements;
     if (__builtin_mul_overflow(elements, std::max<int64_t>(sizes[dim], 1), &elements)) {
       reject("the result would have more than 2^63 elements; use a smaller batch");
     }
@@ -158,7 +158,7 @@ Tensor allocate(const Tensor& like, ScalarType type, std::span<const int64_t> si
   const bool is_cuda = like.is_cuda();
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(
-          std::ssize(sizes), sizes.data(), strides.empty() ? contiguous.data() : strides.data(),
+          std::ssize(sizes), sizes.data(), strides.empty() ? dense.data() : strides.data(),
           known.shim_code(), is_cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
           is_cuda ? like.get_device_index() : 0, &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("out of memory on " + device_name(like) + " while allocating " +
@@ -166,6 +166,12 @@ Tensor allocate(const Tensor& like, ScalarType type, std::span<const int64_t> si
                              " MiB; use a smaller batch");
   }
   return Tensor(handle);
+}
+
+Tensor as_contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;
+  Tensor copy = allocate(tensor, tensor.scalar_type(), sizes_of(tensor));
+  return torch::stable::copy_(copy, tensor);
 }
 
 Ranges ranges_of(const Tensor& range, const char* name, int64_t groups, int64_t images,

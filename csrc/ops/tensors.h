@@ -59,9 +59,16 @@ struct Cut {
 };
 std::optional<Cut> cut_for_copying(const Tensor& tensor, int64_t dims);
 
+inline std::span<const int64_t> sizes_of(const Tensor& tensor) {
+  return {tensor.sizes().data(), tensor.sizes().size()};
+}
+
 // Uninitialised, on the device of `like`, and contiguous unless strides are given.
 Tensor allocate(const Tensor& like, ScalarType type, std::span<const int64_t> sizes,
                 std::span<const int64_t> strides = {});
+
+// The tensor, or a copy of it. Unlike torch's, this reports a lack of memory as `allocate` does.
+Tensor as_contiguous(const Tensor& tensor);
 
 // Checks a [1, 2] or [groups * images, 2] tensor of ranges.
 Ranges ranges_of(const Tensor& range, const char* name, int64_t groups, int64_t images,

@@ -56,6 +56,4 @@ def conv2d(
 
 def _factor(operand: Operand, dtype: torch.dtype, map: Tensor | None, is_read: bool) -> Tensor:
     """An operand is read for the other's gradient. For its own, only its shape and layout count."""
-    if is_read:
-        return operand.dequantized(dtype, map)
-    return torch.empty_like(operand.values, dtype=dtype)
+    return operand.dequantized(dtype, map) if is_read else operand.values.to(dtype)
