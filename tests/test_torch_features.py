@@ -172,6 +172,7 @@ def test_opcheck(device):
     for operator, arguments in [
         (operators.ranges, (x, 2)),
         (operators.quantize, (w, w_range, 5, True)),
+        (operators.quantize, (w, w_range, 12, False)),
         (operators.linear, (x, x_range, values(4, 5, device=device), w_range, *rest)),
         (operators.conv2d, (x, x_range, w, w_range, *rest, window, 1, False)),
         (operators.conv2d, (x, x_range, w, w_range, *rest, window, 1, True)),
@@ -213,6 +214,24 @@ def test_a_side_stream():
         out = model(late.copy_(x))
     stream.synchronize()
     assert_same(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gradient", ["slope", "difference"])
+def test_a_gradient_table_is_ready_for_every_stream_once_one_has_asked(gradient):
+    x, w = (values(*shape, device="cuda").requires_grad_() for shape in ((3, 5), (4, 5)))
+    m = unused()
+
+    def backward(delay):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            out = al.functional.linear(x, w, None, m, gradient=gradient)
+            torch.cuda._sleep(delay)
+            return torch.autograd.grad(out.sum(), (x, w))
+
+    torch.cuda.synchronize()
+    late, early = backward(200_000_000), backward(0)
+    torch.cuda.synchronize()
+    assert_same(early, late)
 
 
 @pytest.mark.gpu

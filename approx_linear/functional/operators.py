@@ -81,7 +81,7 @@ def _ranges(values: Tensor, dims: int) -> Tensor:
 def _quantize(values: Tensor, range: Tensor, bits: int, signed: bool) -> Tensor:
     return torch.empty(
         values.shape,
-        dtype=torch.int8 if signed else torch.uint8,
+        dtype=torch.int16 if bits > 8 else torch.int8 if signed else torch.uint8,
         device=values.device,
         memory_format=torch.channels_last if values.dim() == 4 else torch.contiguous_format,
     )

@@ -35,7 +35,10 @@ def for_estimator(estimator: Estimator, multiplier: Multiplier, device: torch.de
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return _derive(estimator, multiplier, device)
         with torch.inference_mode(False), _disable_current_modes():
-            known[estimator, device] = _derive(estimator, multiplier, device)
+            tables = _derive(estimator, multiplier, device)
+        if device.type == "cuda":  # Any stream may read them from now on.
+            torch.cuda.current_stream(device).synchronize()
+        known.setdefault((estimator, device), tables)
     return known[estimator, device]
 
 
