@@ -40,7 +40,7 @@ AL_HOST_DEVICE uint32_t kulkarni(uint32_t a, uint32_t b) {
 }
 
 // kSwappedArray is an array whose rows belong to the activation.
-enum class FormulaKind : uint8_t { kArray, kMitchell, kDrum, kKulkarni, kSwappedArray };
+enum class FormulaKind : uint8_t { kArray, kMitchell, kDrum, kKulkarni, kSwappedArray, kCount };
 
 // One built-in multiplier, as plain data that a kernel can take by value.
 struct Formula {

@@ -66,7 +66,7 @@ bool is_valid_function(const Spec& spec) {
   }
   if (spec.family == Family::WideTable) return spec.x_bits + spec.w_bits <= kMostWideTableBits;
   return spec.family != Family::Formula ||
-         (up_to(0, FormulaKind::kSwappedArray) && up_to(1, 15) &&
+         (up_to(0, static_cast<int>(FormulaKind::kCount) - 1) && up_to(1, 15) &&
           up_to(2, 16 - spec.parameters[1]) && up_to(3, 31) && up_to(4, 16));
 }
 

@@ -1,6 +1,8 @@
 // From a multiplier that has no 8-bit table to its functor.
 #pragma once
 
+#include <stdexcept>
+
 #include "core/float_functors.h"
 #include "core/integer_functors.h"
 #include "core/multiplier.h"
@@ -31,10 +33,12 @@ auto visit_integer_functor(const Multiplier& multiplier, const Visitor& visitor)
   }
   const FormulaOperands base{operands, formula_of(spec)};
   if (SeparableFormula::suits(base.formula)) return visitor(SeparableFormula{base});
-  if (base.formula.kind == kMitchell) return visitor(KnownFormula<kMitchell>{base});
-  if (base.formula.kind == kKulkarni) return visitor(KnownFormula<kKulkarni>{base});
-  if (base.formula.kind == kArray) return visitor(KnownFormula<kArray>{base});
-  return visitor(KnownFormula<kSwappedArray>{base});
+  const FormulaKind kind = base.formula.kind;
+  if (kind == kMitchell) return visitor(KnownFormula<kMitchell>{base});
+  if (kind == kKulkarni) return visitor(KnownFormula<kKulkarni>{base});
+  if (kind == kArray) return visitor(KnownFormula<kArray>{base});
+  if (kind == kSwappedArray) return visitor(KnownFormula<kSwappedArray>{base});
+  throw std::logic_error("this FormulaKind has no functor; add it to visit_integer_functor");
 }
 
 template <class Visitor>
