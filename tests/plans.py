@@ -66,7 +66,7 @@ def codes(m, operand, *shape, seed=0):
     bits = m.bits[operand]
     low = -(1 << bits - 1) if m.signed else 0
     values = integers(low, low + (1 << bits) - 1, *shape, seed=2 * seed + operand)
-    return values.to(torch.int8 if m.signed else torch.uint8)
+    return values.to(torch.int32 if max(m.bits) > 8 else torch.int8 if m.signed else torch.uint8)
 
 
 def _outer_products(count, reach):

@@ -4,11 +4,12 @@ import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from plans import codes, hostile, limits
+from plans import HOSTILE, codes, hostile, limits
 
 import approx_linear as al
 from approx_linear import reference
@@ -16,6 +17,11 @@ from approx_linear.functional import int_linear
 
 # Between them they take the fast kernels through zero points, offsets, passes and planes.
 TABLES = ["nine_terms", "two_planes"]
+WIDE = "drum:bits=12,signed=false"
+
+
+def named(name):
+    return hostile(name) if name in HOSTILE else al.multiplier(name)
 
 
 def assert_every_kernel(m, device, product, expected):
@@ -23,11 +29,12 @@ def assert_every_kernel(m, device, product, expected):
         assert torch.equal(product(kernel), expected), kernel
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", ["exact_uint8", "any_int32", WIDE])
 def test_a_million_products_in_a_sum(name, device):
-    m = hostile(name)
+    m = named(name)
     x, w = codes(m, 0, 2, 1_000_003).to(device), codes(m, 1, 3, 1_000_003).to(device)
     expected = reference.int_linear(x, w, m)
+    assert expected.abs().max() > 2**32
     assert_every_kernel(m, device, lambda k: int_linear(x, w, m, k, torch.int64), expected)
     x, w = x.float(), w.float() - 9
     expected = reference.linear(x, w, None, m)
@@ -36,16 +43,17 @@ def test_a_million_products_in_a_sum(name, device):
     )
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", [*TABLES, WIDE])
 def test_more_batches_than_a_grid_dimension_holds(name, device):
-    m = hostile(name)
+    m = named(name)
     x, w = codes(m, 0, 66_000, 2, 3).to(device), codes(m, 1, 66_000, 1, 3).to(device)
     expected = m(x, w).sum(-1, keepdim=True).int()
     assert_every_kernel(m, device, lambda k: int_linear(x, w, m, k), expected)
 
 
-def test_more_row_tiles_than_a_grid_dimension_holds(device):
-    m = hostile("four_terms")
+@pytest.mark.parametrize("name", ["four_terms", WIDE])
+def test_more_row_tiles_than_a_grid_dimension_holds(name, device):
+    m = named(name)
     x, w = codes(m, 0, 66_000 * 128, 1).to(device), codes(m, 1, 1, 1).to(device)
     expected = m(x, w).int()
     assert_every_kernel(m, device, lambda k: int_linear(x, w, m, k), expected)
@@ -99,11 +107,13 @@ def test_threads_and_streams_at_once(device):
         stream = torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext()
         with stream:
             x = torch.randn(50 + seed, 300, device=device)
-            w = torch.randn(70, 300, device=device)
-            kernels = al.kernels(m, device) * 10
-            results = [al.functional.linear(x, w, None, m, kernel=kernel) for kernel in kernels]
+            w = torch.randn(70, 300, device=device, requires_grad=True)
+            layer = partial(al.functional.linear, x, w, None, m, gradient="difference")
+            results = [layer(kernel=kernel) for kernel in al.kernels(m, device) * 10]
+            first, *others = (torch.autograd.grad(out.sum(), w)[0] for out in results[:4])
             expected = reference.linear(x, w, None, m)
-            return all(torch.equal(result, expected) for result in results)
+            same_outputs = all(torch.equal(result, expected) for result in results)
+            return same_outputs and all(torch.equal(grad, first) for grad in others)
 
     shared = al.Multiplier.from_table(hostile("four_terms").table() + 1, signed=True)
     with ThreadPoolExecutor(6) as pool:
