@@ -18,6 +18,7 @@ test: $(VENV)/.test build
 # Builds a copy of the package, so the ordinary build stays as it is. Python is not instrumented, so
 # the runtime is preloaded, with libstdc++ for the exceptions that it intercepts. This needs g++.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,kernels operators wide floats gradients differential)
 sanitize: $(VENV)/.test
 	mkdir -p build/sanitize
 	cd build/sanitize && rm -rf approx_linear csrc tests
@@ -27,7 +28,7 @@ sanitize: $(VENV)/.test
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest --capture=sys -m 'not gpu' \
-		tests/test_kernels.py tests/test_operators.py $(PYTEST_ARGS)
+		$(KERNEL_TESTS) $(PYTEST_ARGS)
 
 sanitize-gpu: $(VENV)/.test build
 	for tool in memcheck racecheck initcheck synccheck; do \
