@@ -38,7 +38,15 @@ MATRICES = {
         (12544, 256, 2304),
         (3136, 512, 4608),
     ],
-    "cpu": [(1, 1024, 1024), (8, 1024, 1024), (32, 256, 256), (1024, 512, 512), (3136, 64, 576)],
+    "cpu": [
+        *((m, 1024, 1024) for m in (1, 8)),
+        (4, 300, 700),
+        (32, 256, 256),
+        (600, 130, 40),
+        (3000, 3, 900),
+        (1024, 512, 512),
+        (3136, 64, 576),
+    ],
 }
 # Batch, input channels, image side, output channels, kernel side, groups
 CONVOLUTIONS = {
@@ -52,11 +60,17 @@ CONVOLUTIONS = {
         (64, 144, 56, 144, 3, 144),
         (64, 256, 28, 256, 3, 32),
     ],
-    "cpu": [(16, 1, 28, 16, 3, 1), (16, 16, 14, 32, 3, 1), (4, 64, 28, 64, 3, 64)],
+    "cpu": [
+        (16, 1, 28, 16, 3, 1),
+        (16, 16, 14, 32, 3, 1),
+        (2, 64, 28, 128, 1, 1),
+        (4, 64, 28, 64, 3, 64),
+    ],
 }
 
 
 BUDGET_MS = {"cuda": 0.3, "cpu": 10}
+DUELS = {"cuda": 3, "cpu": 8}
 
 
 class Case(NamedTuple):
@@ -119,7 +133,7 @@ def time_plans(case: Case, device: torch.device) -> list[Timing]:
 def duel(case: Case, rival: int, device: torch.device) -> tuple[float, float]:
     """Times the choice and a rival anew, since the least of many short timings is a lucky one."""
     times: dict[int, list[float]] = {0: [], rival: []}
-    for rank in [*times] * 3:
+    for rank in [*times] * DUELS[device.type]:
         _C.set_limits(plan_rank=rank)
         times[rank].append(milliseconds(case.call, device, BUDGET_MS[device.type]))
     _C.set_limits()

@@ -33,7 +33,8 @@ struct Shape {
   bool is_scaled = false;  // the output is real, not raw sums
   bool is_wide = false;    // a sum, with its zero-point terms, may pass 32 bits
 
-  int64_t pixels = 0;  // of the padded images of one group
+  int64_t pixels = 0;              // of the padded images of one group
+  bool rows_are_adjacent = false;  // in the output
 
   int64_t depth() const { return channels * taps; }
   bool operator==(const Shape&) const = default;

@@ -9,54 +9,94 @@ namespace {
 
 constexpr double kCyclesPerSecond = 2e9;
 
-// What the inner loops of an instruction set cost, in cycles.
+// All costs are in cycles, fitted to the timings of benchmarks/choice.py.
 struct Costs {
-  double panel_build;  // for one k and one column
-  double panel_add;    // for one product
-  double word;         // for one row, one column and one word of factors
+  double panel_build;           // for one k and one column
+  double narrow_add, wide_add;  // for one k and one row, with a strip of 16 or 32 columns
+  double word, slab;            // for one row and one column: a word of factors, a slab of them
   int factor_bytes, row_step, width, word_step;
-  double store;  // for one output
 };
 
 constexpr Costs kCosts[] = {
-    {60, 0.19, 0.45, 2, 4, 8, 1, 1.2},      // portable
-    {36, 0.11, 0.07, 2, 6, 16, 1, 0.6},     // AVX2
-    {36, 0.08, 0.04, 1, 8, 32, 1, 0.5},     // AVX-512
-    {36, 0.08, 0.014, 1, 32, 32, 16, 0.5},  // AMX
+    {149, 3.5, 9.1, 0.41, 2.4, 2, 4, 8, 1},          // portable
+    {21, 1.15, 3.5, 0.064, 0.87, 2, 6, 16, 1},       // AVX2
+    {25.7, 1.15, 1.2, 0.024, 0.5, 1, 8, 32, 1},      // AVX-512
+    {25.7, 1.15, 1.2, 0.0036, 0.85, 1, 32, 32, 16},  // AMX
 };
 
 // One group of a product, with the operands in the roles that a plan gives them.
 struct Sizes {
   double rows, columns, depth;
+  bool is_turned;   // rows are adjacent in the output, so a tile is transposed to be stored
+  bool is_swapped;  // the weights are the rows
+
+  Sizes swapped() const { return {columns, rows, depth, !is_turned, !is_swapped}; }
+};
+
+// How often a kernel whose tiles have at most so many rows and columns cuts each side.
+struct Tiling {
+  double down, across;
+  double selected_columns;  // Columns are selected anew for each tile, unless there is one band.
+  double cycles;            // to select the lines and store the outputs
+
+  Tiling(const Sizes& s, double most_rows, double most_columns)
+      : down(std::ceil(s.rows / most_rows)),
+        across(std::ceil(s.columns / most_columns)),
+        selected_columns(s.columns * (across > 1 ? down : 1)) {
+    const bool turns = s.is_turned && s.rows > 1;
+    const double runs =
+        turns ? s.columns * std::max(down, std::ceil(s.rows / 208)) : s.rows * across;
+    cycles = 2.1 * (s.rows + selected_columns) + 19 * runs + (turns ? 0.8 * s.rows * s.columns : 0);
+  }
 };
 
 double padded(double count, double step) { return std::ceil(count / step) * step; }
 
 double reduce_cycles(const Sizes& s) {
-  return s.rows * s.columns * (1.75 * s.depth + 4) + 0.2 * (s.rows + s.columns) * s.depth;
+  return Tiling(s, 32, 256).cycles + s.rows * s.columns * (s.depth + 29 * std::ceil(s.depth / 32));
 }
 
 double direct_cycles(const Sizes& s) {
-  // Until the pixels repay it, each weight fetches its row of the table.
-  return s.rows * s.columns * (1.1 * s.depth + 2) + 8 * s.columns * s.depth;
+  const Tiling tiling(s, 16, 512);
+  return tiling.cycles + s.rows * s.depth * (1.42 * s.columns + 1.3 * tiling.across);
 }
 
-double panel_cycles(const Sizes& s, const Spec& spec, const Costs& costs) {
-  const double width = s.columns <= 16 ? 16 : 32, strips = std::ceil(s.columns / width);
-  const double build = std::ceil(s.rows / 2048) * width * costs.panel_build;
-  const double add = s.rows * (width * costs.panel_add + 0.5);
-  return strips * (static_cast<double>(spec.planes) * s.depth * (build + add) + 12 * s.rows);
+double panel_cycles(const Sizes& s, const Spec& spec, Isa isa) {
+  const Costs& costs = kCosts[static_cast<int>(isa)];
+  const double width = s.columns <= 16 ? 16 : 32;
+  const Tiling tiling(s, 2048, width);
+  // Only the entries of the codes that occur are built, except by the portable routine.
+  const double share = isa == Isa::Portable ? 1 : s.rows / (s.rows + 16 * tiling.down);
+  const double build = tiling.down * s.depth * width * (share * costs.panel_build + 2.2);
+  const double add = s.rows * (s.depth * (width == 16 ? costs.narrow_add : costs.wide_add) +
+                               13.7 * std::ceil(s.depth / 16));
+  return tiling.cycles + static_cast<double>(spec.planes) * tiling.across * (build + add);
 }
 
-double factored_cycles(const Sizes& s, const Spec& spec, const Costs& costs) {
-  const double words_per_code = static_cast<double>(spec.factors.terms) * costs.factor_bytes / 4;
-  const double words = padded(words_per_code * s.depth, costs.word_step);
-  const double offsets = spec.factors.has_x_offset + spec.factors.has_w_offset > 0 ? 0.7 : 0;
-  const double expand = (words > 0 ? 1.2 * s.depth + 0.2 * words : 0) + offsets * s.depth + 10;
-  const double columns = padded(s.columns, costs.width);
-  return s.rows * std::ceil(s.columns / 512) * expand +
-         s.columns * std::ceil(s.rows / 384) * (expand + 0.5 * words) +
-         padded(s.rows, costs.row_step) * columns * (words + 2 * costs.word_step) * costs.word;
+double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
+  const Costs& costs = kCosts[static_cast<int>(isa)];
+  const Tiling tiling(s, 384, 512);
+  const auto with_offsets = [&](bool is_x, double lines) {
+    return (is_x ? factors.has_x_offset : factors.has_w_offset) != 0 ? lines : 0;
+  };
+  const double offsets =
+      0.54 * s.depth *
+      (with_offsets(!s.is_swapped, s.rows) + with_offsets(s.is_swapped, tiling.selected_columns));
+  if (factors.terms == 0) return tiling.cycles + offsets;
+
+  const auto code_bytes = static_cast<double>(factors.terms * costs.factor_bytes);
+  const auto words_of = [&](double codes) {
+    return padded(codes * code_bytes / 4, costs.word_step);
+  };
+  const double slab = std::floor(768 / code_bytes);
+  const double words =
+      std::floor(s.depth / slab) * words_of(slab) + words_of(std::fmod(s.depth, slab));
+  const double expand =
+      (s.rows * tiling.across + s.columns * tiling.down) * (s.depth + 0.13 * words);
+  const double transpose = padded(s.columns, 4) * tiling.down * words;
+  const double multiply = padded(s.rows, costs.row_step) * padded(s.columns, costs.width) *
+                          (words * costs.word + std::ceil(s.depth / slab) * costs.slab);
+  return tiling.cycles + offsets + expand + transpose + multiply;
 }
 
 }  // namespace
@@ -65,10 +105,9 @@ double factored_cycles(const Sizes& s, const Spec& spec, const Costs& costs) {
 // of the plans does not depend on the threads, so neither does a sum of floats.
 std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& device) {
   const Sizes sizes{static_cast<double>(shape.rows), static_cast<double>(shape.columns),
-                    static_cast<double>(shape.depth())};
+                    static_cast<double>(shape.depth()), shape.rows_are_adjacent, false};
   std::vector<Plan> plans;
   const auto offer = [&](Kernel kernel, Isa isa, bool swapped, double cycles, double setup = 0) {
-    cycles += sizes.rows * sizes.columns * kCosts[static_cast<int>(isa)].store;
     Plan plan;
     plan.kernel = kernel;
     plan.isa = isa;
@@ -81,18 +120,17 @@ std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& 
   // The loops of these two are the same for every instruction set.
   offer(Kernel::Reduce, device.isa, false, reduce_cycles(sizes));
   if (spec.family != Family::Table) return plans;
-  offer(Kernel::Direct, device.isa, false, direct_cycles(sizes));
+  offer(Kernel::Direct, device.isa, false, direct_cycles(sizes.swapped()));
 
   for (int level = static_cast<int>(device.isa); level >= 0; --level) {
     const auto isa = static_cast<Isa>(level);
-    const Costs& costs = kCosts[level];
     for (const bool swapped : {false, true}) {
-      const Sizes s = swapped ? Sizes{sizes.columns, sizes.rows, sizes.depth} : sizes;
+      const Sizes s = swapped ? sizes.swapped() : sizes;
       // AMX has no panel of its own.
-      if (isa != Isa::Amx) offer(Kernel::Panel, isa, swapped, panel_cycles(s, spec, costs));
+      if (isa != Isa::Amx) offer(Kernel::Panel, isa, swapped, panel_cycles(s, spec, isa));
       if (spec.factors.exists()) {
-        offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec, costs),
-              1000 * static_cast<double>(spec.factors.terms));
+        offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec.factors, isa),
+              1550 * static_cast<double>(spec.factors.terms));
       }
     }
   }

@@ -38,6 +38,7 @@ Shape Product::shape() const {
   shape.taps = w.y.size * w.x.size;
   shape.code_bytes = code_bytes();
   shape.pixels = x.image.size * height() * width();
+  shape.rows_are_adjacent = out.column_stride != 1;
   shape.can_swap = shape.taps == 1 && height() == down.outputs && width() == across.outputs;
   shape.is_scaled = is_float(out.dtype);
   shape.is_wide =
