@@ -71,6 +71,7 @@ class Isa:
     avx2: ClassVar[Isa]
     avx512: ClassVar[Isa]
     amx: ClassVar[Isa]
+    __members__: ClassVar[dict[str, Isa]]
     name: str
 
 class Device:

@@ -23,6 +23,7 @@ from report import Table, Target, print_machine, print_targets
 from torch import Tensor
 
 import approx_linear as al
+from approx_linear import _C
 
 
 class Shape(NamedTuple):
@@ -99,8 +100,30 @@ class Case:
         # Each float32 addition may round by a 2^-24th of a sum that reaches K * 2^16.
         return self._time("ApproxTorch", call, self.shape.k**2 / 2**8) if call else None
 
+    def float_product(self) -> Callable[[], Tensor]:
+        return partial(F.linear, self.x.float(), self.w.float())
+
     def float32(self) -> float:
-        return milliseconds(partial(F.linear, self.x.float(), self.w.float()), self.device, 20)
+        return milliseconds(self.float_product(), self.device, 20)
+
+    def scaling(self, call: Callable[[], Tensor]) -> float | None:
+        """Two threads over one, each at its best of many turns: a shared machine's speed drifts."""
+        if len(os.sched_getaffinity(0)) < 2:
+            return None
+
+        def time_on(count: int) -> float:
+            with threads(count):
+                return milliseconds(call, self.device, 30)
+
+        one, two = zip(*((time_on(1), time_on(2)) for _ in range(15)), strict=True)
+        return min(one) / min(two)
+
+    def int_mm(self) -> float | None:
+        """A library's product of the factors, without the time that it takes to expand them."""
+        if self.m.terms is None:
+            return None
+        x, w = (codes.view(torch.int8).repeat(1, self.m.terms) for codes in (self.x, self.w))
+        return milliseconds(partial(torch._int_mm, x, w.T), self.device, 20)
 
 
 def ratio(theirs: float | None, ours: float) -> float | None:
@@ -119,14 +142,15 @@ def both_multipliers() -> dict[str, al.Multiplier]:
 
 
 def gpu_shapes(device: torch.device) -> list[Target]:
-    headings = ["ms", "TMAC/s", "float32 ms", "ApproxTorch ms", "speed-up"]
+    headings = ["ms", "TMAC/s", "float32 ms", "_int_mm ms", "ApproxTorch ms", "speed-up"]
     targets = []
     for (kind, m), goals in zip(both_multipliers().items(), [(4, 5), (25, 50)], strict=True):
         table, rows = Table(f"{m.name}, {kind}", "M x N x K", headings), []
         for shape in GPU_SHAPES:
             case = Case(shape, m, device)
             ours, peer = case.ours(), case.approxtorch()
-            rows.append((ours, shape.gmacs(ours) / 1000, case.float32(), peer, ratio(peer, ours)))
+            others = (case.float32(), case.int_mm(), peer)
+            rows.append((ours, shape.gmacs(ours) / 1000, *others, ratio(peer, ours)))
             table.row(shape, *rows[-1])
         means = [summarise(column) for column in zip(*rows, strict=True)]
         table.row("geometric mean", *means)
@@ -171,24 +195,25 @@ def gpu_circuits(device: torch.device) -> list[Target]:
 
 
 def cpu_shapes(device: torch.device) -> list[Target]:
-    headings = ["1 thread", "table loop", "float32", "speed-up", "2 threads over 1"]
-    has_two_cores = len(os.sched_getaffinity(0)) >= 2
-    targets = []
-    for kind, m in both_multipliers().items():
-        table, rows = Table(f"{m.name}, {kind}, in GMAC/s", "M x N x K", headings), []
+    headings = ["1 thread", "table loop", "float32", "speed-up", "2 threads over 1", "in float32"]
+    isa, targets = _C.describe_device(-1).isa, []
+    goals = (10, 40) if isa in (_C.Isa.avx512, _C.Isa.amx) else (5, 5)
+    for (kind, m), goal in zip(both_multipliers().items(), goals, strict=True):
+        table, rows = Table(f"{m.name}, {kind}, {isa.name}, in GMAC/s", "M x N x K", headings), []
         for shape in CPU_SHAPES:
             case = Case(shape, m, device)
             with threads(1):
                 one, loop, real = case.ours(), case.table_loop(), case.float32()
             with threads(2):
-                scaling = one / case.ours() if has_two_cores else None
-            rows.append((*map(shape.gmacs, (one, loop, real)), loop / one, scaling))
+                case.check("int_linear on two threads", case.call())
+            scalings = map(case.scaling, (case.call, case.float_product()))
+            rows.append((*map(shape.gmacs, (one, loop, real)), loop / one, *scalings))
             table.row(shape, *rows[-1])
         means = [summarise(column) for column in zip(*rows, strict=True)]
         table.row("geometric mean", *means)
         targets += [
-            Target(f"CPU, {kind}, one thread", means[-2], "times the table loop", 5),
-            Target(f"CPU, {kind}, two threads", means[-1], "times one thread", 1.7),
+            Target(f"CPU, {kind}, one thread", means[-3], "times the table loop", goal),
+            Target(f"CPU, {kind}, two threads", means[-2], "times one thread", 1.7),
         ]
     return targets
 
@@ -221,7 +246,10 @@ def main() -> None:
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=SECTIONS, default=default_device)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS["cuda"], help="default: all")
+    parser.add_argument("--isa", choices=_C.Isa.__members__, help="default: the best of this CPU")
     args = parser.parse_args()
+    if args.isa:
+        _C.set_limits(isa=_C.Isa.__members__[args.isa])
     device, sections = torch.device(args.device), SECTIONS[args.device]
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device; pass --device cpu")
