@@ -44,11 +44,10 @@ def every_plan(product, device, step=None, **caps):
 
 def assert_every_plan(product, expected, device, **caps):
     """NaN equals NaN, and everything else must match to the bit."""
-    # Compared on the CPU: under compute-sanitizer, every GPU kernel and allocation is slow.
     expected, wrong = expected.cpu(), []
     for plan, result in every_plan(product, device, **caps):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-        found = result.cpu()
+        found = (result * 1).cpu()  # initcheck sees an unwritten output once a kernel reads it.
         differs = (found != expected) & ~(found.isnan() & expected.isnan())
         if differs.any():
             wrong.append(f"{plan}: {int(differs.sum())} of {differs.numel()}")
