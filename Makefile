@@ -30,11 +30,17 @@ sanitize: $(VENV)/.test
 		$(abspath $(BIN))/python -m pytest --capture=sys -m 'not gpu' \
 		$(KERNEL_TESTS) $(PYTEST_ARGS)
 
-sanitize-gpu: $(VENV)/.test build
-	for tool in memcheck racecheck initcheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(BIN)/python -m pytest --require-gpu -m 'gpu and not allocator' $(PYTEST_ARGS) || exit; \
-	done
+GPU_CHECKS := memcheck racecheck initcheck synccheck
+.PHONY: $(GPU_CHECKS)
+sanitize-gpu: $(GPU_CHECKS)
+
+# initcheck must follow the writes of torch's kernels too. Its check of cudaMemcpy is off, because
+# torch's unfold and its tracing copy tensors before they fill them.
+CHECK_FLAGS = --kernel-name kns=approx
+initcheck: CHECK_FLAGS = --check-api-memory-access no
+$(GPU_CHECKS): $(VENV)/.test build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ $(CHECK_FLAGS) --error-exitcode 1 \
+		$(BIN)/python -m pytest --require-gpu -m 'gpu and not allocator' --sanitizer $@ $(PYTEST_ARGS)
 
 demo: $(VENV)/.demo build
 	$(BIN)/approx-linear demo

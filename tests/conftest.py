@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--large", action="store_true", help="also run the tests marked large")
     parser.addoption("--cases", type=int, default=300, help="of the differential test, per device")
+    parser.addoption("--sanitizer", help="leave out the tests that this tool cannot check")
     parser.addoption("--plan-step", type=int, default=1, help="try only every n-th plan")
 
 
@@ -31,10 +32,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--large"):
-        large = [item for item in items if item.get_closest_marker("large")]
-        config.hook.pytest_deselected(items=large)
-        items[:] = [item for item in items if item not in large]
+    def is_wanted(item):
+        if item.get_closest_marker("large") and not config.getoption("--large"):
+            return False
+        tool = config.getoption("--sanitizer")
+        return not any(tool in mark.args for mark in item.iter_markers("not_under"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):

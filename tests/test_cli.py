@@ -69,6 +69,7 @@ def test_info_reports_a_kernel_that_cannot_launch(run, monkeypatch):
     assert "FAILED: no kernel image is available" in out
 
 
+@pytest.mark.not_under("racecheck", reason="takes minutes")
 def test_the_demo_loses_accuracy_and_wins_it_back(run, device):
     names = "-m exact_int8 -m broken_array:rows=4,columns=10"
     status, out, _ = run(f"demo --json --device {device} {names}")

@@ -22,7 +22,10 @@ ARGUMENTS = [
     {"kernel_size": 2, "padding": "valid"},
     {"kernel_size": 3, "padding": (1, 2), "padding_mode": "reflect"},
     {"kernel_size": 3, "padding": 1, "padding_mode": "replicate"},
-    {"kernel_size": 2, "padding": "same", "padding_mode": "circular"},
+    pytest.param(
+        {"kernel_size": 2, "padding": "same", "padding_mode": "circular"},
+        marks=pytest.mark.not_under("initcheck", reason="torch's padding copies unwritten corners"),
+    ),
 ]
 every_argument = pytest.mark.parametrize("arguments", ARGUMENTS, ids=str)
 

@@ -14,7 +14,11 @@ from approx_linear.models.tracing import product_macs
 ROWS = 2 * 5  # Of `tokens`, which has 8 features.
 ENCODER = ROWS * (4 * 8 * 8 + 2 * 5 * 8 + 2 * 8 * 16)
 FLOAT_MODELS = {
-    "lstm": (lambda: nn.LSTM(8, 6, 2, bidirectional=True), ROWS * 2 * 4 * 6 * (8 + 6 + 12 + 6)),
+    "lstm": pytest.param(
+        lambda: nn.LSTM(8, 6, 2, bidirectional=True),
+        ROWS * 2 * 4 * 6 * (8 + 6 + 12 + 6),
+        marks=pytest.mark.not_under("initcheck", "racecheck", reason="they report cuDNN's LSTM"),
+    ),
     "gru": (lambda: nn.GRU(8, 6), ROWS * 3 * 6 * (8 + 6)),
     "transposed": (lambda: nn.ConvTranspose1d(5, 4, 3, stride=2), ROWS * 8 * 4 * 3),
     "grouped": (lambda: nn.Conv1d(5, 10, 3, groups=5), 2 * 10 * 6 * 3),

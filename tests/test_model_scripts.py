@@ -23,6 +23,8 @@ def script(monkeypatch):
     return load
 
 
+@pytest.mark.not_under("racecheck", reason="takes minutes")
+@pytest.mark.not_under("initcheck", reason="it reports cuDNN's batch norm in the float model")
 def test_the_benchmark_prints_its_rows(script, device, capsys):
     pytest.importorskip("torchvision")
     sizes = ("--batch", 2, "--size", 32, "--device", device.type)

@@ -30,6 +30,7 @@ def assert_every_kernel(m, device, product, expected):
 
 
 @pytest.mark.parametrize("name", ["exact_uint8", "any_int32", WIDE])
+@pytest.mark.not_under("memcheck", "initcheck", "racecheck", reason="takes minutes")
 def test_a_million_products_in_a_sum(name, device):
     m = named(name)
     x, w = codes(m, 0, 2, 1_000_003).to(device), codes(m, 1, 3, 1_000_003).to(device)
@@ -44,6 +45,7 @@ def test_a_million_products_in_a_sum(name, device):
 
 
 @pytest.mark.parametrize("name", [*TABLES, WIDE])
+@pytest.mark.not_under("racecheck", reason="takes minutes")
 def test_more_batches_than_a_grid_dimension_holds(name, device):
     m = named(name)
     x, w = codes(m, 0, 66_000, 2, 3).to(device), codes(m, 1, 66_000, 1, 3).to(device)
@@ -52,6 +54,7 @@ def test_more_batches_than_a_grid_dimension_holds(name, device):
 
 
 @pytest.mark.parametrize("name", ["four_terms", WIDE])
+@pytest.mark.not_under("racecheck", reason="takes minutes")
 def test_more_row_tiles_than_a_grid_dimension_holds(name, device):
     m = named(name)
     x, w = codes(m, 0, 66_000 * 128, 1).to(device), codes(m, 1, 1, 1).to(device)
@@ -110,14 +113,18 @@ def test_threads_and_streams_at_once(device):
             w = torch.randn(70, 300, device=device, requires_grad=True)
             layer = partial(al.functional.linear, x, w, None, m, gradient="difference")
             results = [layer(kernel=kernel) for kernel in al.kernels(m, device) * 10]
-            first, *others = (torch.autograd.grad(out.sum(), w)[0] for out in results[:4])
-            expected = reference.linear(x, w, None, m)
-            same_outputs = all(torch.equal(result, expected) for result in results)
-            return same_outputs and all(torch.equal(grad, first) for grad in others)
+            return layer, results, [torch.autograd.grad(out.sum(), w)[0] for out in results[:4]]
 
     shared = al.Multiplier.from_table(hostile("four_terms").table() + 1, signed=True)
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(work, range(6))) == [True] * 6
+        outcomes = list(pool.map(work, range(6)))
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    for layer, results, grads in outcomes:
+        expected = reference.linear(*layer.args)
+        assert all(torch.equal(result, expected) for result in results)
+        (alone,) = torch.autograd.grad(layer().sum(), layer.args[1])
+        assert all(torch.equal(grad, alone) for grad in grads)
 
 
 def memory_in_use(device):
