@@ -20,6 +20,7 @@ def benchmark(monkeypatch):
     return module
 
 
+@pytest.mark.not_under("racecheck", reason="it crashes on torch._int_mm")
 def test_every_target_is_printed(benchmark, device, monkeypatch, capsys):
     arguments = ["--device", device.type, "--sections", "shapes", "memory"]
     monkeypatch.setattr(sys, "argv", ["linear.py", *arguments])

@@ -1,5 +1,7 @@
 """Raw sums: every plan of every kernel against the reference."""
 
+import functools
+
 import pytest
 import torch
 from plans import HOSTILE, assert_every_plan, codes, every_plan, hostile
@@ -41,7 +43,9 @@ def test_many_tiles(name, shape, device):
     check_shape(*shape, hostile(name), device)
 
 
+@pytest.mark.not_under("racecheck", reason="takes minutes")
 def test_the_hostile_tables_reach_every_path(device):
+    @functools.cache
     def plans(name):
         m = hostile(name)
         x = codes(m, 0, 40, 600).to(device)

@@ -103,6 +103,7 @@ def test_a_convolution_over_more_than_two_to_the_31_values(device):
         assert torch.equal(out[part], expected)
 
 
+@pytest.mark.not_under("racecheck", reason="it loses track of launches from several threads")
 def test_threads_and_streams_at_once(device):
     def work(seed):
         # Each thread also races the others to prepare a shared multiplier.
