@@ -8,7 +8,6 @@ APPROX_LINEAR_REFERENCE names the folder with EvoApproxLib's tables. Without it,
 """
 
 import argparse
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,7 +17,7 @@ import circuits
 import peers
 import torch
 import torch.nn.functional as F
-from measure import milliseconds, threads, with_peak_bytes
+from measure import milliseconds, threads, two_core_gains, with_peak_bytes
 from report import Table, Target, print_machine, print_targets
 from torch import Tensor
 
@@ -100,23 +99,8 @@ class Case:
         # Each float32 addition may round by a 2^-24th of a sum that reaches K * 2^16.
         return self._time("ApproxTorch", call, self.shape.k**2 / 2**8) if call else None
 
-    def float_product(self) -> Callable[[], Tensor]:
-        return partial(F.linear, self.x.float(), self.w.float())
-
     def float32(self) -> float:
-        return milliseconds(self.float_product(), self.device, 20)
-
-    def scaling(self, call: Callable[[], Tensor]) -> float | None:
-        """Two threads over one, each at its best of many turns: a shared machine's speed drifts."""
-        if len(os.sched_getaffinity(0)) < 2:
-            return None
-
-        def time_on(count: int) -> float:
-            with threads(count):
-                return milliseconds(call, self.device, 30)
-
-        one, two = zip(*((time_on(1), time_on(2)) for _ in range(15)), strict=True)
-        return min(one) / min(two)
+        return milliseconds(partial(F.linear, self.x.float(), self.w.float()), self.device, 20)
 
     def int_mm(self) -> float | None:
         """A library's product of the factors, without the time that it takes to expand them."""
@@ -195,7 +179,7 @@ def gpu_circuits(device: torch.device) -> list[Target]:
 
 
 def cpu_shapes(device: torch.device) -> list[Target]:
-    headings = ["1 thread", "table loop", "float32", "speed-up", "2 threads over 1", "in float32"]
+    headings = ["1 thread", "table loop", "float32", "speed-up", "2 threads over 1", "limit"]
     isa, targets = _C.describe_device(-1).isa, []
     goals = (10, 40) if isa in (_C.Isa.avx512, _C.Isa.amx) else (5, 5)
     for (kind, m), goal in zip(both_multipliers().items(), goals, strict=True):
@@ -206,7 +190,7 @@ def cpu_shapes(device: torch.device) -> list[Target]:
                 one, loop, real = case.ours(), case.table_loop(), case.float32()
             with threads(2):
                 case.check("int_linear on two threads", case.call())
-            scalings = map(case.scaling, (case.call, case.float_product()))
+            scalings = two_core_gains(case.call)
             rows.append((*map(shape.gmacs, (one, loop, real)), loop / one, *scalings))
             table.row(shape, *rows[-1])
         means = [summarise(column) for column in zip(*rows, strict=True)]

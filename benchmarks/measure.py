@@ -1,9 +1,11 @@
 """Times a call, and finds its peak memory, on either device."""
 
+import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 import torch
 
 MIN_RUNS, MAX_RUNS = 3, 100
+TURNS, CALLS_A_TURN = 25, 4
 
 
 def milliseconds(call: Callable[[], object], device: torch.device, budget_ms: float = 100) -> float:
@@ -74,3 +77,29 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def two_core_gains(call: Callable[[], object]) -> tuple[float, float] | tuple[None, None]:
+    """How much faster two threads are than one, and how much faster two unrelated calls are.
+
+    The second is the machine's limit. The three take turns, since a shared machine's speed drifts.
+    """
+    if len(os.sched_getaffinity(0)) < 2:
+        return None, None
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        for _ in range(CALLS_A_TURN):
+            call()
+        return time.perf_counter() - start
+
+    gains, limits = [], []
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as neighbour:
+        for _ in range(TURNS):
+            with threads(1):
+                alone, other = seconds(), neighbour.submit(seconds)
+                limits.append(2 * alone / max(seconds(), other.result()))
+            with threads(2):
+                call()
+                gains.append(alone / seconds())
+    return statistics.median(gains), statistics.median(limits)
