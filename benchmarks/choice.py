@@ -70,7 +70,7 @@ CONVOLUTIONS = {
 
 
 BUDGET_MS = {"cuda": 0.3, "cpu": 10}
-DUELS = {"cuda": 3, "cpu": 8}
+TURNS = {"cuda": 3, "cpu": 9}
 
 
 class Case(NamedTuple):
@@ -131,13 +131,19 @@ def time_plans(case: Case, device: torch.device) -> list[Timing]:
 
 
 def duel(case: Case, rival: int, device: torch.device) -> tuple[float, float]:
-    """Times the choice and a rival anew, since the least of many short timings is a lucky one."""
-    times: dict[int, list[float]] = {0: [], rival: []}
-    for rank in [*times] * DUELS[device.type]:
+    """Times the choice and a rival anew, since the least of many short timings is a lucky one.
+
+    They take turns, since a shared machine's speed drifts, and the turn of the median ratio counts.
+    """
+
+    def time_of(rank: int) -> float:
         _C.set_limits(plan_rank=rank)
-        times[rank].append(milliseconds(case.call, device, BUDGET_MS[device.type]))
+        return milliseconds(case.call, device, BUDGET_MS[device.type])
+
+    turns = [(time_of(0), time_of(rival)) for _ in range(TURNS[device.type])]
     _C.set_limits()
-    return min(times[0]), min(times[0] + times[rival])
+    chosen, other = sorted(turns, key=lambda turn: turn[0] / turn[1])[len(turns) // 2]
+    return chosen, min(chosen, other) if rival != 0 else chosen
 
 
 def main() -> None:
