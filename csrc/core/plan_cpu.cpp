@@ -1,4 +1,6 @@
 // The ways to run a product on the CPU, each with a rough count of the cycles that it takes.
+#include "core/plan_cpu.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -39,13 +41,13 @@ struct Tiling {
   double selected_columns;  // Columns are selected anew for each tile, unless there is one band.
   double cycles;            // to select the lines and store the outputs
 
-  Tiling(const Sizes& s, double most_rows, double most_columns)
-      : down(std::ceil(s.rows / most_rows)),
-        across(std::ceil(s.columns / most_columns)),
+  Tiling(const Sizes& s, cpu::TileSize most)
+      : down(std::ceil(s.rows / most.rows)),
+        across(std::ceil(s.columns / most.columns)),
         selected_columns(s.columns * (across > 1 ? down : 1)) {
     const bool turns = s.is_turned && s.rows > 1;
     const double runs =
-        turns ? s.columns * std::max(down, std::ceil(s.rows / 208)) : s.rows * across;
+        turns ? s.columns * std::max(down, std::ceil(s.rows / cpu::kTurnedRows)) : s.rows * across;
     cycles = 2.1 * (s.rows + selected_columns) + 19 * runs + (turns ? 0.8 * s.rows * s.columns : 0);
   }
 };
@@ -53,29 +55,30 @@ struct Tiling {
 double padded(double count, double step) { return std::ceil(count / step) * step; }
 
 double reduce_cycles(const Sizes& s) {
-  return Tiling(s, 32, 256).cycles + s.rows * s.columns * (s.depth + 29 * std::ceil(s.depth / 32));
+  return Tiling(s, cpu::kReduceTile).cycles +
+         s.rows * s.columns * (s.depth + 29 * std::ceil(s.depth / 32));
 }
 
 double direct_cycles(const Sizes& s) {
-  const Tiling tiling(s, 16, 512);
+  const Tiling tiling(s, cpu::kDirectTile);
   return tiling.cycles + s.rows * s.depth * (1.42 * s.columns + 1.3 * tiling.across);
 }
 
 double panel_cycles(const Sizes& s, const Spec& spec, Isa isa) {
   const Costs& costs = kCosts[static_cast<int>(isa)];
-  const double width = s.columns <= 16 ? 16 : 32;
-  const Tiling tiling(s, 2048, width);
+  const int width = s.columns <= 16 ? 16 : 32;
+  const Tiling tiling(s, {cpu::kMaxLines, width});
   // Only the entries of the codes that occur are built, except by the portable routine.
   const double share = isa == Isa::Portable ? 1 : s.rows / (s.rows + 16 * tiling.down);
   const double build = tiling.down * s.depth * width * (share * costs.panel_build + 2.2);
   const double add = s.rows * (s.depth * (width == 16 ? costs.narrow_add : costs.wide_add) +
-                               13.7 * std::ceil(s.depth / 16));
+                               13.7 * std::ceil(s.depth / cpu::kPanelDepth));
   return tiling.cycles + static_cast<double>(spec.planes) * tiling.across * (build + add);
 }
 
 double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   const Costs& costs = kCosts[static_cast<int>(isa)];
-  const Tiling tiling(s, 384, 512);
+  const Tiling tiling(s, cpu::kFactoredTile);
   const auto with_offsets = [&](bool is_x, double lines) {
     return (is_x ? factors.has_x_offset : factors.has_w_offset) != 0 ? lines : 0;
   };
@@ -88,7 +91,7 @@ double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   const auto words_of = [&](double codes) {
     return padded(codes * code_bytes / 4, costs.word_step);
   };
-  const double slab = std::floor(768 / code_bytes);
+  const double slab = std::floor(4 * cpu::kFactoredWords / code_bytes);
   const double words =
       std::floor(s.depth / slab) * words_of(slab) + words_of(std::fmod(s.depth, slab));
   const double expand =

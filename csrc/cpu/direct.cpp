@@ -63,7 +63,7 @@ void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
 void direct(const Product& product) {
   visit_functor<kW>(product, [&]<class Functor>(const Functor& functor) {
     using Sum = typename Functor::Sum;
-    for_each_tile<Sum>(product, {16}, {512, 4},
+    for_each_tile<Sum>(product, {kDirectTile.rows}, {kDirectTile.columns, 4},
                        [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
   });
 }

@@ -8,15 +8,10 @@
 namespace approx::cpu {
 namespace {
 
-// A strip of columns of so many words stays in the first-level cache, and the tile's rows in the
-// second. The rows are a multiple of every row_step.
-constexpr int kWords = 192;
-constexpr int kTileRows = 384, kTileColumns = 512;
-
 // A line has room for the surplus of its last copy. Its stride is an odd number of cache lines.
 constexpr int kLargestCopy = 2 * kMaxTerms;
-constexpr int64_t kLineWords = kWords + 48;
-static_assert(4 * (kLineWords - kWords) >= kLargestCopy);
+constexpr int64_t kLineWords = kFactoredWords + 48;
+static_assert(4 * (kLineWords - kFactoredWords) >= kLargestCopy);
 
 // Turns codes into their factors, as [k][term] with no gaps.
 class Expander {
@@ -92,11 +87,11 @@ class FactoredKernel {
     thread_local Buffer<uint8_t> code_buffer;
     thread_local Buffer<uint32_t> row_buffer, line_buffer, strip_buffer;
     const int rows = tile.rows.count(), columns = tile.columns.count(), width = routines_.width;
-    const int padded_rows = round_up(rows, routines_.row_step), slab = 4 * kWords / step;
+    const int padded_rows = round_up(rows, routines_.row_step), slab = 4 * kFactoredWords / step;
     uint8_t* copy = code_buffer.reserve(greater(rows, width) * tile.rows.copy_stride(slab));
     uint32_t* row_words = row_buffer.reserve(padded_rows * kLineWords);
     uint32_t* lines = line_buffer.reserve(width * kLineWords);
-    uint32_t* strip = strip_buffer.reserve(int64_t{width} * kWords);
+    uint32_t* strip = strip_buffer.reserve(int64_t{width} * kFactoredWords);
 
     // Rows and columns past the end keep old words, and their sums are never stored.
     for (int64_t k = 0; k < depth; k += slab) {
@@ -133,7 +128,8 @@ void factored(Product product) {
     }
   }
   const FactoredRoutines& routines = product.routines.factored;
-  const Extent rows{kTileRows, routines.row_step}, columns{kTileColumns, routines.width};
+  const Extent rows{kFactoredTile.rows, routines.row_step},
+      columns{kFactoredTile.columns, routines.width};
   const FactoredKernel kernel(product);
   if (product.is_wide) {
     for_each_tile<int64_t>(product, rows, columns,

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "core/epilogue.h"
+#include "core/plan_cpu.h"
 
 namespace approx::cpu {
-
-// The most rows or columns in a tile.
-constexpr int kMaxLines = 2048;
 
 template <class Sum>
 struct Lines {

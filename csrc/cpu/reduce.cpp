@@ -80,8 +80,8 @@ void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
 void reduce(const Product& product) {
   visit_functor<kX>(product, [&]<class Functor>(const Functor& functor) {
     using Sum = typename Functor::Sum;
-    const Extent columns{SumTraits<Sum>::kIsFloat ? 16 : 256, 4};
-    for_each_tile<Sum>(product, {32}, columns,
+    const Extent columns{SumTraits<Sum>::kIsFloat ? 16 : kReduceTile.columns, 4};
+    for_each_tile<Sum>(product, {kReduceTile.rows}, columns,
                        [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
   });
 }

@@ -9,9 +9,6 @@
 
 namespace approx::cpu {
 
-// A panel holds entries[k][code][lane], 16 bits each, for kPanelDepth values of k.
-constexpr int kPanelDepth = 16;
-
 // Entries from one k to the next. The spare row keeps a frequent code, such as that of zero, from
 // falling into the same cache set for every k.
 constexpr int panel_pitch(int width) { return (kCodes + 1) * width; }

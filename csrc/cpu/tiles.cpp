@@ -89,14 +89,14 @@ void store_tile(const Product& product, const Tile<uint32_t>& tile, const Lines<
       store(product.epilogue, {tile.sums + c, tile.stride, {&rows, 0, height}, {&columns, c, run}});
     }
   } else if (height > 1 && product.rows.side.stride() == 1) {
-    constexpr int kRun = 208, kAcross = 16;  // 13 KiB, with no stride of a power of two
-    alignas(64) uint32_t turned[kAcross * kRun];
+    constexpr int kAcross = 16;
+    alignas(64) uint32_t turned[kAcross * kTurnedRows];
     for (int r = 0, run = 0; r < height; r += run) {
-      run = adjacent(rows, r, lesser(height, r + kRun));
+      run = adjacent(rows, r, lesser(height, r + kTurnedRows));
       for (int c = 0; c < width; c += kAcross) {
         const int across = lesser(kAcross, width - c);
-        transpose(tile.sums + r * tile.stride + c, tile.stride, run, across, turned, kRun);
-        store(product.epilogue, {turned, kRun, {&columns, c, across}, {&rows, r, run}});
+        transpose(tile.sums + r * tile.stride + c, tile.stride, run, across, turned, kTurnedRows);
+        store(product.epilogue, {turned, kTurnedRows, {&columns, c, across}, {&rows, r, run}});
       }
     }
   } else {
