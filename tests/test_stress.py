@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from plans import HOSTILE, codes, hostile, limits
+from plans import HOSTILE, assert_every_plan, codes, hostile, limits
 
 import approx_linear as al
 from approx_linear import reference
@@ -18,6 +18,7 @@ from approx_linear.functional import int_linear
 # Between them they take the fast kernels through zero points, offsets, passes and planes.
 TABLES = ["nine_terms", "two_planes"]
 WIDE = "drum:bits=12,signed=false"
+PAST_32_BITS = ["exact_uint8", "any_int32", WIDE]
 
 
 def named(name):
@@ -29,13 +30,13 @@ def assert_every_kernel(m, device, product, expected):
         assert torch.equal(product(kernel), expected), kernel
 
 
-@pytest.mark.parametrize("name", ["exact_uint8", "any_int32", WIDE])
+@pytest.mark.parametrize("name", ["nine_terms", *PAST_32_BITS])
 @pytest.mark.not_under("memcheck", "initcheck", "racecheck", reason="takes minutes")
 def test_a_million_products_in_a_sum(name, device):
     m = named(name)
     x, w = codes(m, 0, 2, 1_000_003).to(device), codes(m, 1, 3, 1_000_003).to(device)
     expected = reference.int_linear(x, w, m)
-    assert expected.abs().max() > 2**32
+    assert (expected.abs().max() > 2**32) == (name in PAST_32_BITS)
     assert_every_kernel(m, device, lambda k: int_linear(x, w, m, k, torch.int64), expected)
     x, w = x.float(), w.float() - 9
     expected = reference.linear(x, w, None, m)
@@ -101,6 +102,28 @@ def test_a_convolution_over_more_than_two_to_the_31_values(device):
             x[part], w, None, m, *geometry, input_range=reference.ranges(images)
         )
         assert torch.equal(out[part], expected)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("count", [3, 7, 61])
+@pytest.mark.parametrize("shape", [(1, 1201, 700), (907, 3, 500), (401, 131, 77)], ids=str)
+def test_no_result_depends_on_the_number_of_threads(count, shape, set_threads):
+    rows, columns, depth = shape
+    m = hostile("nine_terms")
+    x, w = codes(m, 0, rows, depth), codes(m, 1, columns, depth)
+    expected = reference.int_linear(x, w, m).int()
+    floats = partial(al.functional.linear, x / 7, w / 3, None, "lmul")
+    set_threads(1)
+    alone = floats()
+    set_threads(count)
+    assert_every_plan(lambda: int_linear(x, w, m), expected, x.device)
+    assert torch.equal(floats(), alone)
 
 
 @pytest.mark.not_under("racecheck", reason="it loses track of launches from several threads")
