@@ -87,19 +87,16 @@ def two_core_gains(call: Callable[[], object]) -> tuple[float, float] | tuple[No
     if len(os.sched_getaffinity(0)) < 2:
         return None, None
 
-    def seconds() -> float:
-        start = time.perf_counter()
-        for _ in range(CALLS_A_TURN):
-            call()
-        return time.perf_counter() - start
+    def elapsed() -> float:
+        return sum(_time_on_cpu(call, torch.device("cpu"), CALLS_A_TURN))
 
     gains, limits = [], []
     with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as neighbour:
         for _ in range(TURNS):
             with threads(1):
-                alone, other = seconds(), neighbour.submit(seconds)
-                limits.append(2 * alone / max(seconds(), other.result()))
+                alone, other = elapsed(), neighbour.submit(elapsed)
+                limits.append(2 * alone / max(elapsed(), other.result()))
             with threads(2):
                 call()
-                gains.append(alone / seconds())
+                gains.append(alone / elapsed())
     return statistics.median(gains), statistics.median(limits)
