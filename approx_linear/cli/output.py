@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from approx_linear._columns import align
+
 
 @dataclass(frozen=True)
 class Result:
@@ -17,11 +19,4 @@ class Result:
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Aligned columns: the first `left` of them flush left, and the rest flush right."""
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if column < left else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    return "\n".join(map(str.rstrip, align(cells, "<" * left)))

@@ -10,6 +10,7 @@ from torch import jit, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
+from approx_linear._columns import align
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.conversion import convert
@@ -57,12 +58,10 @@ class Coverage:
         for row in self.rows:
             how = (row.multiplier or "exact (float)", row.kernel or "-")
             lines.append((row.name or "(model)", row.type, f"{row.macs:,}", *how))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        form = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<><<", widths, strict=True))
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
         total = f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"
-        return "\n".join([*(form.format(*line).rstrip() for line in lines), total])
+        return "\n".join([*map(str.rstrip, align(lines, "<<><<")), total])
 
 
 def coverage(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Coverage:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from approx_linear import reference
+from approx_linear.functional.gradients.lookup import patches_of
 from approx_linear.functional.product import input_ranges, weight_ranges
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Product
@@ -68,12 +69,9 @@ def codes_of(layer: ApproxModule, product: Product) -> Codes:
         patches = x_codes.reshape(groups, -1, 1, 1, x.shape[-1], 1, 1)
         return Codes(patches, w_codes.reshape(groups, *w.shape[-2:]))
     (top, bottom, left, right), groups = convolution.window[4:], convolution.groups
-    patches = quantize(pad(x, (left, right, top, bottom)), x_range, m.bits[0])
-    for axis in (0, 1):
-        stride, dilation = convolution.window[axis], convolution.window[2 + axis]
-        span = (w.shape[2 + axis] - 1) * dilation + 1
-        patches = patches.unfold(2 + axis, span, stride)[..., ::dilation]
-    patches = patches.unflatten(1, (groups, -1)).permute(1, 0, 3, 4, 2, 5, 6)
+    images = quantize(pad(x, (left, right, top, bottom)), x_range, m.bits[0])
+    stride, dilation = convolution.window[:2], convolution.window[2:4]
+    patches = patches_of(images, w.shape[2:], stride, dilation, groups)
     return Codes(patches, w_codes.flatten(1).unflatten(0, (groups, -1)))
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from approx_linear._columns import align
 from approx_linear.functional.product import multiply_exactly
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
+from approx_linear.models.sites import products
 from approx_linear.models.snapshot import Snapshot
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.multipliers.codes import all_codes
@@ -54,10 +56,8 @@ class Recovery:
             offset, before, after = ("-" if v is None else f"{v:.4g}" for v in figures)
             order, name = "w, x" if row.swapped else "x, w", row.name or "(model)"
             lines.append((name, row.multiplier, order, str(row.remapped), offset, before, after))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        form = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<>>>>", widths, strict=True))
         total = f"BatchNorm modules estimated again: {len(self.batchnorms)}"
-        return "\n".join([*(form.format(*line) for line in lines), total])
+        return "\n".join([*align(lines, "<<<"), total])
 
 
 def recover(
@@ -90,11 +90,16 @@ def recover(
         raise
 
 
-def _recover(passes: Passes, swap: bool, remap: bool, bias: bool, batchnorm: bool) -> Recovery:
-    for layer in passes.layers.values():
+def undo_recovery(model: nn.Module) -> None:
+    """Takes back all that `recover` fitted."""
+    for layer in products(model).values():
         layer.adjustment = None
-    for norm in norms(passes.model).values():
+    for norm in norms(model).values():
         restore_original(norm)
+
+
+def _recover(passes: Passes, swap: bool, remap: bool, bias: bool, batchnorm: bool) -> Recovery:
+    undo_recovery(passes.model)
     candidates = norms(passes.model) if batchnorm else {}
     originals = {name: read_statistics(norm) for name, norm in candidates.items()}
 

@@ -1,10 +1,10 @@
 """What the studies return: plain data, which holds the multipliers themselves."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, cast
 
+from approx_linear._columns import align
 from approx_linear.models.assignment import Assignment
 from approx_linear.multipliers import Multiplier
 from approx_linear.study.energy import Energy
@@ -101,7 +101,7 @@ class Sweep(_Reported):
         lines = [("Multiplier", "Score", "Drop", "Energy")]
         lines += [(r.name, *_figures(r.score, r.drop, r.energy)) for r in self.rows]
         errors = [f"{row.name}: {row.error}" for row in self.rows if row.error]
-        return "\n".join([*_align(lines), f"Energy: {self.setup.energy.label}", *errors])
+        return "\n".join([*align(lines, "<"), f"Energy: {self.setup.energy.label}", *errors])
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,8 @@ class Sensitivity(_Reported):
         for row in self.rows:
             drops.setdefault(f"{row.name} ", []).append(_number(row.drop, "error"))
         errors = {f"{row.name}: {row.error}": None for row in self.rows if row.error}
-        return "\n".join([*_align([(name, *cells) for name, cells in drops.items()]), *errors])
+        lines = [(name, *cells) for name, cells in drops.items()]
+        return "\n".join([*align(lines, "<"), *errors])
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ class Search(_Reported):
             confirmed = [_number(point.confirmed_drop, "-")] * is_confirmed
             lines.append(("best" if point is self.best else "", *figures, *confirmed, *names))
         notes = [UNCONFIRMED] if self.best and not is_confirmed else []
-        return "\n".join([*_align(lines), f"Energy: {self.setup.energy.label}", *notes])
+        return "\n".join([*align(lines, "<"), f"Energy: {self.setup.energy.label}", *notes])
 
 
 def _number(value: float | None, missing: str) -> str:
@@ -191,8 +192,3 @@ def _number(value: float | None, missing: str) -> str:
 
 def _figures(score: float | None, drop: float | None, energy: float | None) -> tuple[str, str, str]:
     return _number(score, "error"), _number(drop, "-"), _number(energy, "unknown")
-
-
-def _align(lines: Sequence[Sequence[str]]) -> list[str]:
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in lines]

@@ -18,12 +18,12 @@ from approx_linear._progress import progress
 from approx_linear.models.assignment import Assignment
 from approx_linear.models.batches import device_of, unwrap
 from approx_linear.models.conversion import convert
-from approx_linear.models.norms import norms, restore_original
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import Snapshot, restored
 from approx_linear.multipliers import Multiplier
 from approx_linear.study.identity import Identity, digest, unchanged
 from approx_linear.study.ranks import Ranks
+from approx_linear.study.recovery import undo_recovery
 from approx_linear.study.store import Store
 from approx_linear.toolchain import cache
 
@@ -166,10 +166,7 @@ class Scorer:
 
     def _convert(self, trial: Trial) -> None:
         # What `recover` fitted would favour the one multiplier that it was fitted to.
-        for layer in products(self._model).values():
-            layer.adjustment = None
-        for norm in norms(self._model).values():
-            restore_original(norm)
+        undo_recovery(self._model)
         with warnings.catch_warnings():  # The study has warned once of what cannot be converted.
             warnings.simplefilter("ignore")
             # A gradient table or a forced kernel may suit only the multiplier that it came with.

@@ -74,9 +74,10 @@ def conv2d(
         if x_range.shape[0] > 1:
             ranges = x_range[None, part, None].repeat(groups, 1, pixels, 1).view(-1, 2)
         outputs = grad[part].reshape(count, groups, columns, pixels).permute(1, 2, 0, 3)
+        patches = patches_of(codes[part], taps, stride, dilation, groups)
         by_patch, by_weight = _products(
             outputs.flatten(2).mT,
-            _Rows(_patches(codes[part], taps, stride, dilation, groups), ranges),
+            _Rows(patches.flatten(4).flatten(1, 3), ranges),
             weights,
             tables,
             needs,
@@ -95,15 +96,15 @@ def _quantize(operand: Operand, values: Tensor) -> tuple[Tensor, Tensor]:
     return quantize(values, operand.range, operand.bits, operand.signed), operand.range
 
 
-def _patches(
+def patches_of(
     codes: Tensor, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int], groups: int
 ) -> Tensor:
-    """Padded images as [group, image and output pixel, channel and tap]."""
+    """A view of padded images as [group, image, y, x, channel, tap row, tap column]."""
     for axis in (0, 1):
         span = (taps[axis] - 1) * dilation[axis] + 1
         codes = codes.unfold(2 + axis, span, stride[axis])[..., :: dilation[axis]]
     codes = torch.unflatten(codes, 1, (groups, -1))
-    return codes.permute(1, 0, 3, 4, 2, 5, 6).flatten(4).flatten(1, 3)
+    return codes.permute(1, 0, 3, 4, 2, 5, 6)
 
 
 def _products(
