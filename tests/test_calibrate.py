@@ -161,3 +161,14 @@ def test_products_that_never_ran_are_named():
     model = al.convert(nn.Sequential(nn.Linear(4, 2), Sliced(2, 2)), "drum")
     with pytest.warns(UserWarning, match=r"not calibrated: 1\. "):
         al.calibrate(model, DATA)
+
+
+@pytest.mark.parametrize("name", ["calibrate", "freeze", "coverage", "workload", "recover"])
+def test_a_layer_put_into_a_transformer_by_hand_is_not_fused_away(name, device):
+    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    model.linear2 = al.ApproxLinear(16, 8, multiplier="drum:k=3")
+    model, x = model.to(device).eval(), tokens(device)
+    getattr(al, name)(*([model] if name == "freeze" else [model, x]))
+    expected = model(x)  # Gradients rule the fused kernel out.
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-3)

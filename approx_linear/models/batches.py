@@ -2,11 +2,13 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+Forward = Callable[[Any, Any], object]
 
 _TARGETS = frozenset({"label", "labels", "label_ids", "target", "targets"})
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -43,8 +45,21 @@ def _move(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def run_batch(model: nn.Module, batch: Any) -> Any:
-    """Calls the model on the inputs in a tensor, a tuple or a dict, and leaves the labels out."""
+def first_batches(batches: Iterable[Any], max_batches: int | None) -> Iterable[Any]:
+    """At most so many of the batches. A lone tensor or dict is one batch."""
+    if max_batches is not None and max_batches < 1:
+        raise ValueError(f"max_batches is {max_batches!r}; pass at least 1, or None for all")
+    batches = [batches] if isinstance(batches, Tensor | Mapping) else batches
+    return batches if max_batches is None else itertools.islice(batches, max_batches)
+
+
+def run_batch(model: nn.Module, batch: Any, forward: Forward | None = None) -> Any:
+    """Calls the model on the inputs in a tensor, a tuple or a dict, and leaves the labels out.
+
+    The user's `forward` makes the call instead, if there is one.
+    """
+    if forward is not None:
+        return forward(model, to_device(batch, model))
     parameters = inspect.signature(model.forward).parameters.values()
     if isinstance(batch, tuple | list) and not isinstance(batch, nn.utils.rnn.PackedSequence):
         if batch and isinstance(batch[0], Mapping):

@@ -2,20 +2,19 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from approx_linear._progress import progress as show_progress
-from approx_linear.models.batches import device_of, run_batch, to_device, unwrap
+from approx_linear.models.batches import Forward, device_of, first_batches, run_batch, unwrap
 from approx_linear.models.conversion import Model, listed
-from approx_linear.models.sites import products
 from approx_linear.models.snapshot import evaluating
 from approx_linear.models.statistics import Statistics
-from approx_linear.models.surgery import EXACT, keep_unfused
+from approx_linear.models.surgery import EXACT, converted_layers
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Product, observe
 
@@ -29,7 +28,7 @@ def calibrate(
     *,
     percentile: float = 99.99,
     max_batches: int | None = None,
-    forward: Callable[[Any, Any], object] | None = None,
+    forward: Forward | None = None,
     progress: bool = True,
     distributed: bool = True,
 ) -> Model:
@@ -46,10 +45,9 @@ def calibrate(
         raise ValueError(f"method is {method!r}; pass 'max', 'percentile' or 'mse'")
     if not 1 < percentile <= 100:
         raise ValueError(f"percentile is {percentile!r}; pass a percentage such as 99.99")
-    if max_batches is not None and max_batches < 1:
-        raise ValueError(f"max_batches is {max_batches!r}; pass at least 1, or None for all")
-    root = unwrap(model)
-    device, layers = device_of(root) or torch.device("cpu"), _converted_layers(root)
+    batches, root = first_batches(batches, max_batches), unwrap(model)
+    named = converted_layers(root)
+    device, layers = device_of(root) or torch.device("cpu"), named.values()
     seen = {
         layer: [Statistics(device, histogram=method != "max") for _ in range(layer.activations)]
         for layer in layers
@@ -59,15 +57,9 @@ def calibrate(
         for statistics, operand in zip(seen[layer], (product.x, product.w), strict=False):
             statistics.add(operand)
 
-    batches = [batches] if isinstance(batches, Tensor | Mapping) else batches
-    if max_batches is not None:
-        batches = itertools.islice(batches, max_batches)
     with evaluating(root), observe(layers, record, in_float=True):
         for batch in show_progress(batches, "Calibrating", max_batches, show=progress):
-            if forward is None:
-                run_batch(root, batch)
-            else:
-                forward(root, to_device(batch, root))
+            run_batch(root, batch, forward)
 
     if distributed and dist.is_available() and dist.is_initialized():
         for statistics in itertools.chain(*seen.values()):
@@ -78,8 +70,7 @@ def calibrate(
     for layer in reached:
         pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
         layer.ranges = torch.stack(pairs)
-    named = products(root).items()
-    if missed := [n for n, m in named if seen[m][0].is_empty() and m.multiplier != EXACT]:
+    if missed := [n for n, m in named.items() if seen[m][0].is_empty() and m.multiplier != EXACT]:
         warnings.warn(
             f"no batch reached these products, so they were not calibrated: {listed(missed)}. "
             "Where the model multiplies without them it stays exact, as approx_linear.coverage "
@@ -105,18 +96,8 @@ def freeze(model: Model) -> Model:
 
     Until a later `train()` or `load_state_dict` undoes it, changes to the weights go unseen.
     """
-    layers = _converted_layers(model)
+    layers = converted_layers(model)
     model.eval()
-    for layer in layers:
+    for layer in layers.values():
         layer.freeze()
     return model
-
-
-def _converted_layers(model: nn.Module) -> list[ApproxModule]:
-    layers = list(products(model).values())
-    if not layers:
-        raise ValueError(
-            f"this {type(model).__name__} has no converted layer; call approx_linear.convert first"
-        )
-    keep_unfused(model)  # Layers may have been put in by hand.
-    return layers

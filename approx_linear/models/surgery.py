@@ -10,7 +10,7 @@ from approx_linear.models.batches import device_of
 from approx_linear.models.checkpoints import follow_checkpoints
 from approx_linear.models.classes import change_class, has_own_forward, recipe_of
 from approx_linear.models.router import Routes
-from approx_linear.models.sites import Site, Survey
+from approx_linear.models.sites import Site, Survey, products
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn import ApproxMatmul, ApproxModule, ApproxMultiheadAttention
 
@@ -151,6 +151,17 @@ def _route(
         is_routed = (own.weighted and has_layers) or (own.matmul and in_attention)
         change_class(module, routes=Routes() if is_routed else None)
     return has_layers
+
+
+def converted_layers(model: nn.Module) -> dict[str, ApproxModule]:
+    """The model's products by name, made sure to run even if they were put in by hand."""
+    layers = products(model)
+    if not layers:
+        raise ValueError(
+            f"this {type(model).__name__} has no converted layer; call approx_linear.convert first"
+        )
+    keep_unfused(model)
+    return layers
 
 
 def keep_unfused(model: nn.Module) -> None:

@@ -1,20 +1,17 @@
 """Running a converted model over a user's batches, to watch its products."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from approx_linear._progress import progress
-from approx_linear.models.batches import run_batch, to_device, unwrap
-from approx_linear.models.sites import products
+from approx_linear.models.batches import Forward, first_batches, run_batch, unwrap
 from approx_linear.models.snapshot import evaluating
+from approx_linear.models.surgery import converted_layers
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Product, observe
 from approx_linear.study.ranks import Ranks
-
-Forward = Callable[[Any, Any], object]
 
 
 class Summable(Protocol):
@@ -37,17 +34,10 @@ class Passes:
         distributed: bool = False,
     ) -> None:
         self.model = unwrap(model)
-        self.layers = products(self.model)
-        if not self.layers:
-            raise ValueError(
-                f"this {type(model).__name__} has no converted layer; call approx_linear.convert "
-                "first"
-            )
-        if max_batches is not None and max_batches < 1:
-            raise ValueError(f"max_batches is {max_batches!r}; pass at least 1, or None for all")
-        batches = [batches] if isinstance(batches, Tensor | Mapping) else batches
-        if max_batches is not None or isinstance(batches, Iterator):
-            batches = list(itertools.islice(batches, max_batches))
+        self.layers = converted_layers(self.model)
+        batches = first_batches(batches, max_batches)
+        if isinstance(batches, Iterator):
+            batches = list(batches)
         self._batches, self._forward, self._shows = batches, forward, show_progress
         self._ranks = Ranks(distributed)
         self._has_run = False
@@ -69,10 +59,7 @@ class Passes:
         with evaluating(self.model), observe(names, callback, in_float):
             for batch in progress(self._batches, label, show=self._shows):
                 self._has_run, is_spent = True, False
-                if self._forward is None:
-                    run_batch(self.model, batch)
-                else:
-                    self._forward(self.model, to_device(batch, self.model))
+                run_batch(self.model, batch, self._forward)
         if is_spent:
             raise ValueError("the batches ran out after one pass; pass a list, or set max_batches")
 

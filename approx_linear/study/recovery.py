@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from approx_linear._columns import align
 from approx_linear.functional.product import multiply_exactly
+from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
 from approx_linear.models.sites import products
 from approx_linear.models.snapshot import Snapshot
@@ -19,7 +20,7 @@ from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Product
 from approx_linear.study.histograms import Histogram
 from approx_linear.study.moments import estimate, following, mean_of, sums_of
-from approx_linear.study.passes import Forward, Passes, accumulate
+from approx_linear.study.passes import Passes, accumulate
 from approx_linear.study.wiring import choose_wiring, split_error
 from approx_linear.study.workloads import record
 
