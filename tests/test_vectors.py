@@ -126,6 +126,12 @@ def test_the_testbench_passes_the_right_circuit_only(layer, tmp_path):
 
 
 @needs_icarus
+def test_the_testbench_still_reads_the_first_format(tmp_path):
+    shutil.copytree(Path(__file__).parent / "data" / "vectors_v1", tmp_path, dirs_exist_ok=True)
+    assert simulate(tmp_path).stdout.startswith("PASS: 4 sums of 3 products")
+
+
+@needs_icarus
 def test_the_testbench_fails_without_its_files(tmp_path):
     al.export_vectors(small_cnn(TRUNCATED), "0", values(2, 4, 5, 5), tmp_path)
     for file in tmp_path.glob("*.hex"):

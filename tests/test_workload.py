@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,6 +119,17 @@ def test_a_file_keeps_every_count(tmp_path):
         al.Workload.load(path)
     with pytest.raises(ValueError, match="ends in .npz"):
         found.save(tmp_path / "workload.csv")
+
+
+def test_the_first_format_still_loads():
+    """Each layer met the codes (1, -1) with the weights (1, 0), in units of its greatest code."""
+    found = al.Workload.load(Path(__file__).parent / "data" / "workload_v1.npz")
+    narrow, wide = found["narrow"], found["wide"]
+    assert (narrow.signed, narrow.bits, narrow.macs) == (True, (3, 2), 2)
+    assert narrow.pairs.nonzero().tolist() == [[3, 1], [5, 0]]
+    assert (wide.bits, wide.pairs) == ((9, 9), None)
+    assert wide.x.nonzero().tolist() == [[255], [257]]
+    assert wide.w.nonzero().tolist() == [[0], [255]]
 
 
 def test_mistakes_are_named():
