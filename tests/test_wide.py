@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import numpy as np
+import plans
 import pytest
 import torch
 from plans import assert_every_plan, integers
@@ -42,10 +43,9 @@ def wide(name):
 
 def codes(m, operand, *shape):
     """Starts with both ends of the range and 0."""
-    least, greatest = code_range(m.bits[operand], m.signed)
-    drawn = integers(least, greatest, *shape, seed=operand)
-    drawn.view(-1)[:3] = torch.tensor([least, greatest, 0])[: drawn.numel()]
-    return drawn.int()
+    drawn = plans.codes(m, operand, *shape)
+    drawn.view(-1)[:3] = torch.tensor([*code_range(m.bits[operand], m.signed), 0])[: drawn.numel()]
+    return drawn
 
 
 def check_sums(x, w, m, device, **caps):
