@@ -164,7 +164,7 @@ def test_multihead_attention_follows_torch(keywords, batched, device):
             out, weights = module(*inputs, **call)
             results.append((out, weights, torch.autograd.grad(out.sum(), [*module.parameters()])))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    layer.configure(multiplier="exact_uint8")
+    layer.configure(multiplier="exact_uint8", attention="exact_uint8")
     assert 0 < (layer(*inputs)[0] - plain(*inputs)[0]).abs().max() < 0.05
 
 
@@ -189,10 +189,32 @@ def test_multihead_attention_runs_six_products(device):
     assert all(child.per_token for child in layer.children())
 
 
+def test_projections_and_attention_products_are_configured_apart():
+    layer = al.ApproxMultiheadAttention(8, 2, multiplier=ZERO)
+
+    def names():
+        return [child.multiplier.name for child in layer.children()]
+
+    assert names() == ["zero"] * 6
+    layer.configure(multiplier="mitchell")
+    assert names() == ["mitchell"] * 4 + ["zero"] * 2
+    layer.configure(attention="exact")
+    assert names() == ["mitchell"] * 4 + ["exact"] * 2
+    with pytest.raises(TypeError, match="attention is None.*'exact'"):
+        layer.configure(multiplier=ZERO, attention=None)
+    assert (layer.multiplier.name, layer.attention.name) == ("mitchell", "exact")
+    with pytest.raises(TypeError, match="attention is None"):
+        al.ApproxMultiheadAttention(8, 2, multiplier=ZERO, attention=None)
+    with pytest.raises(AttributeError, match="its own ranges"):
+        layer.ranges = (-1, 1)
+
+
 def test_frozen_multihead_attention_follows_its_parameters(device):
     layer, _ = twins("cpu")
-    layer.configure(multiplier=noisy(True))
+    layer.configure(multiplier=noisy(True), attention=noisy(True))
+    assert not layer.frozen
     layer.freeze()
+    assert layer.frozen
     layer.to(device, torch.bfloat16)
     x = values(5, 8, device=device, dtype=torch.bfloat16)
     frozen = layer(x, x, x)

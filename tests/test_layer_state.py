@@ -1,5 +1,7 @@
 """What every layer keeps between calls: its multiplier, its ranges and its frozen weight."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from layers import ZERO, assert_same, both_signs, noisy, repeatable, values  # noqa: F401
@@ -112,6 +114,21 @@ def test_a_refused_option_changes_nothing(layer):
     with pytest.raises(ValueError, match="'steep'"):
         layer.configure(multiplier=ZERO, range_momentum=0.5, gradient="steep")
     assert (layer.multiplier, layer.range_momentum) == (noisy(False), 0.01)
+
+
+@pytest.mark.parametrize("m", [ZERO, "drum", Path("m.npz")], ids=["object", "name", "path"])
+@pytest.mark.parametrize(
+    ("cls", "before", "mistaken"),
+    [
+        (al.ApproxLinear, (8, 3), "bias"),
+        (al.ApproxConv1d, (3, 8, 3), "stride"),
+        (al.ApproxConv2d, (3, 8, 3, 1, "same", 1, 1), "bias"),
+        (al.ApproxMultiheadAttention, (8, 2), "dropout"),
+    ],
+)
+def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
+    with pytest.raises(TypeError, match=f"{mistaken} is .*multiplier="):
+        cls(*before, m)
 
 
 def test_each_mode_runs_few_operators(layer, x):

@@ -28,6 +28,7 @@ _UNSUPPORTED = (
 # The implementations of attention in Hugging Face's models that call torch's own products.
 _PLAIN_ATTENTION = (None, "eager", "sdpa")
 _LAYER_ATTRIBUTES = frozenset(dir(ApproxModule)) - frozenset(dir(nn.Module))
+_ATTENTION_ATTRIBUTES = {*dir(ApproxMultiheadAttention)} - {*dir(nn.MultiheadAttention)}
 # Another child would change what these compute, or their class cannot be replaced.
 _SEALED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, fx.GraphModule, jit.ScriptModule)
 
@@ -152,7 +153,7 @@ def _would_clash(module: nn.Module) -> bool:
         return False
     taken = {*vars(module), *module._parameters, *module._buffers, *module._modules}
     if isinstance(module, nn.MultiheadAttention):
-        return bool(taken & {"forward", "attention", *PROJECTIONS, *ATTENTION_PRODUCTS})
+        return bool(taken & {"forward", *_ATTENTION_ATTRIBUTES, *PROJECTIONS, *ATTENTION_PRODUCTS})
     return "forward" in taken or bool(taken & _LAYER_ATTRIBUTES)
 
 

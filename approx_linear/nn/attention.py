@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from approx_linear import multipliers
 from approx_linear.functional.attention import additive_mask, attend
 from approx_linear.functional.gradients import Gradient
 from approx_linear.functional.options import Options
 from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.nn.base import ApproxModule, LayerOptions, Option
+from approx_linear.nn.arguments import check_positional, take_options
+from approx_linear.nn.base import ApproxModule, Option
 from approx_linear.nn.linear import ApproxLinear
 from approx_linear.nn.matmul import ApproxMatmul
 
@@ -18,14 +20,14 @@ from approx_linear.nn.matmul import ApproxMatmul
 class ApproxProjection(ApproxModule):
     """The projection of query (0), key (1) or value (2), whose weight is its parent's."""
 
-    def __init__(self, parent: nn.MultiheadAttention, index: int, **options: Any) -> None:
+    def __init__(self, parent: nn.MultiheadAttention, index: int) -> None:
         super().__init__()
         is_packed = parent._qkv_same_embed_dim
         self.weight_name = "in_proj_weight" if is_packed else f"{'qkv'[index]}_proj_weight"
         first = index * parent.embed_dim if is_packed else 0
         self._rows = (first, first + parent.embed_dim)
         self._parent_parameters = parent._parameters  # The parent itself would make a cycle.
-        self._init_approx(**options)
+        self._init_approx()
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._linear(input, weight, bias)
@@ -44,56 +46,42 @@ class ApproxMultiheadAttention(nn.MultiheadAttention):
     projections `q_proj`, `k_proj`, `v_proj` and `out_proj`. The other options go to all six.
     """
 
+    multiplier = Option[Multiplier]()
     gradient = Option[Gradient]()
     kernel = Option[str | None]()
     per_token = Option[bool]()
     per_channel = Option[bool]()
 
-    def __init__(
-        self, *arguments: Any, attention: MultiplierLike | None = None, **keywords: Any
-    ) -> None:
-        names = LayerOptions.__annotations__
-        options = {name: keywords.pop(name) for name in names if name in keywords}
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        check_positional(super().__init__, arguments)
+        options = take_options(keywords)
+        attention = keywords.pop("attention", options.get("multiplier", "exact"))
         super().__init__(*arguments, **keywords)
-        self._init_approx(attention, **options)
+        self._init_approx()
+        self.configure(attention=attention, **options)
 
-    def _init_approx(self, attention: MultiplierLike | None = None, **options: Any) -> None:
+    def _init_approx(self) -> None:
         """Adds the six layers to a complete `nn.MultiheadAttention`, as `ApproxModule` does."""
         self.q_proj, self.k_proj, self.v_proj = (
-            ApproxProjection(self, index, **options).train(self.training) for index in range(3)
+            ApproxProjection(self, index).train(self.training) for index in range(3)
         )
-        products = options if attention is None else {**options, "multiplier": attention}
         device = next(self.parameters()).device
-        self.qk, self.pv = (
-            ApproxMatmul(**products).to(device).train(self.training) for _ in range(2)
-        )
+        self.qk, self.pv = (ApproxMatmul().to(device).train(self.training) for _ in range(2))
         out_proj: Any = self.out_proj
         if not isinstance(out_proj, ApproxModule):
             out_proj.__class__ = ApproxLinear
-            out_proj._init_approx(**options)
+            out_proj._init_approx()
         self.register_forward_pre_hook(_keep_unfused)
 
     @property
-    def multiplier(self) -> Multiplier:
-        """That of the projections. Setting it sets all four."""
-        multiplier: Multiplier = self.q_proj.multiplier
-        return multiplier
-
-    @multiplier.setter
-    def multiplier(self, multiplier: MultiplierLike) -> None:
-        for layer in self._layers():
-            if layer.activations == 1:
-                layer.multiplier = multiplier
-
-    @property
     def attention(self) -> Multiplier:
-        """The multiplier of the attention products. Setting it sets both."""
+        """The multiplier of the attention products."""
         multiplier: Multiplier = self.qk.multiplier
         return multiplier
 
     @attention.setter
     def attention(self, multiplier: MultiplierLike) -> None:
-        self.qk.multiplier = self.pv.multiplier = multiplier
+        self.configure(attention=multiplier)
 
     @property
     def range_momentum(self) -> float:
@@ -110,9 +98,22 @@ class ApproxMultiheadAttention(nn.MultiheadAttention):
         return options
 
     def configure(self, **options: Any) -> None:
-        """Sets options of all six layers."""
+        """`multiplier` goes to the projections, `attention` to `qk` and `pv`, the rest to all."""
+        products = {name: value for name, value in options.items() if name != "multiplier"}
+        if "attention" in options:
+            products["multiplier"] = _check_attention(products.pop("attention"))
+            del options["attention"]
         for layer in self._layers():
-            layer.configure(**options)
+            layer.configure(**(options if layer.activations == 1 else products))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "ranges":
+            raise AttributeError("each of the six products has its own ranges; set q_proj.ranges")
+        super().__setattr__(name, value)
+
+    @property
+    def frozen(self) -> bool:
+        return all(layer.frozen for layer in self._layers())
 
     def freeze(self) -> None:
         for layer in self._layers():
@@ -244,6 +245,12 @@ class ApproxMultiheadAttention(nn.MultiheadAttention):
                 f"[{form.format('S')}, {self.kdim}] and [{form.format('S')}, {self.vdim}], with "
                 "or without B"
             )
+
+
+def _check_attention(multiplier: MultiplierLike | None) -> Multiplier:
+    if multiplier is None:
+        raise TypeError("attention is None; pass a multiplier, or 'exact' for float products")
+    return multipliers.multiplier(multiplier)
 
 
 def _keep_unfused(module: nn.Module, inputs: object) -> None:

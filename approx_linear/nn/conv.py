@@ -5,13 +5,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from approx_linear.nn.base import ApproxModule, LayerOptions
+from approx_linear.nn.arguments import check_positional, take_options
+from approx_linear.nn.base import ApproxModule
 
 
 class _ApproxConv(ApproxModule, _ConvNd):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        names = LayerOptions.__annotations__
-        options = {name: keywords.pop(name) for name in names if name in keywords}
+        check_positional(super().__init__, arguments)
+        options = take_options(keywords)
         super().__init__(*arguments, **keywords)
         self._init_approx(**options)
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from approx_linear.nn.arguments import check_positional
 from approx_linear.nn.base import ApproxModule, LayerOptions
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class ApproxLinear(ApproxModule, nn.Linear):
         dtype: torch.dtype | None = None,
         **options: "Unpack[LayerOptions]",
     ) -> None:
+        check_positional(super().__init__, (in_features, out_features, bias))
         super().__init__(in_features, out_features, bias, device, dtype)
         self._init_approx(**options)
 
