@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, unfold
 
-from approx_linear.multipliers import Multiplier
+from approx_linear import multipliers
+from approx_linear.multipliers import Multiplier, MultiplierLike
 from approx_linear.multipliers.codes import code_range
+
+__all__ = ["conv2d", "int_linear", "linear", "matmul"]
 
 _PRODUCTS_AT_ONCE = 1 << 22
 
@@ -47,8 +50,9 @@ def quantize(
     return Quantized(codes.nan_to_num(0).long(), scale, zero.long())
 
 
-def int_linear(x: Tensor, w: Tensor, multiplier: Multiplier) -> Tensor:
+def int_linear(x: Tensor, w: Tensor, multiplier: MultiplierLike) -> Tensor:
     """The int64 sums of x[..., M, K] by w[..., N, K]."""
+    multiplier = multipliers.multiplier(multiplier)
     if x.dim() == 1:
         return int_linear(x[None], w, multiplier)[..., 0, :]
     rows = max(1, _PRODUCTS_AT_ONCE // max(1, w.numel() * x.shape[:-2].numel()))
@@ -71,11 +75,12 @@ def linear(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    multiplier: Multiplier,
+    multiplier: MultiplierLike,
     input_range: Tensor | None = None,
     weight_range: Tensor | None = None,
 ) -> Tensor:
     """A linear layer. A given range is one (low, high) pair, or one pair a row."""
+    multiplier = multipliers.multiplier(multiplier)
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
     if multiplier.is_float:
         wide = torch.promote_types(input.dtype, torch.float32)
@@ -93,7 +98,7 @@ def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    multiplier: Multiplier,
+    multiplier: MultiplierLike,
     stride: tuple[int, int] = (1, 1),
     padding: tuple[int, int] = (0, 0),
     dilation: tuple[int, int] = (1, 1),
@@ -105,6 +110,7 @@ def conv2d(
 
     A given range is one (low, high) pair.
     """
+    multiplier = multipliers.multiplier(multiplier)
     if input_range is None and not multiplier.is_float:
         input_range = ranges(input)
     taps = (weight.shape[2], weight.shape[3])
@@ -121,7 +127,7 @@ def conv2d(
 def matmul(
     input: Tensor,
     other: Tensor,
-    multiplier: Multiplier,
+    multiplier: MultiplierLike,
     input_range: Tensor | None = None,
     other_range: Tensor | None = None,
 ) -> Tensor:

@@ -44,5 +44,7 @@ def test_the_readme_links_to_every_page():
 
 def test_the_index_lists_every_public_name():
     listed = set(re.findall(r"`al\.([\w.]+)`", (ROOT / "docs/api.md").read_text()))
-    public = {*al.__all__, *(f"functional.{name}" for name in al.functional.__all__)}
-    assert listed == public - {"functional"}
+    modules = {"functional", "reference", "nn"}
+    inner = {f"{module}.{name}" for module in modules for name in getattr(al, module).__all__}
+    aliases = {f"nn.{name}" for name in al.__all__}
+    assert listed == ({*al.__all__} - modules) | (inner - aliases)
