@@ -1,6 +1,7 @@
 """Times `load` on an 8-bit multiplier as each kind of table file, a C model and a Verilog design.
 
 Every load is checked first. A circuit is timed with an empty cache, and then with its build cached.
+With APPROX_LINEAR_REFERENCE, it also times the factoring of EvoApproxLib's tables.
 """
 
 import os
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from circuits import published
 from measure import milliseconds
 from report import Table, Target, print_machine, print_targets
 
@@ -79,11 +81,28 @@ def circuits(folder: Path) -> list[Target]:
     return targets
 
 
+def factoring() -> Target:
+    table, times = Table("Factoring", "Circuit", ["terms", "ms"]), []
+    for name, m in published().items():
+        products = m.table()
+        codes = torch.arange(256).to(torch.int8 if m.signed else torch.uint8)[:, None]
+        kernel = None if m.terms is None else "factored"
+        if not torch.equal(al.functional.int_linear(codes, codes, m, kernel), products.int()):
+            raise SystemExit(f"the factors of {name} do not give its table")
+
+        def factor(products: torch.Tensor = products, signed: bool = m.signed) -> int | None:
+            return al.Multiplier.from_table(products, signed).terms
+
+        times.append(milliseconds(factor, CPU) / 1000)
+        table.row(name, m.terms, 1000 * times[-1])
+    return Target("Factoring, the slowest table", max(times, default=None), "s", 0.5, at_most=True)
+
+
 def main() -> None:
     print_machine(CPU)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["APPROX_LINEAR_CACHE"] = folder
-        print_targets([table_files(Path(folder)), *circuits(Path(folder))])
+        print_targets([table_files(Path(folder)), *circuits(Path(folder)), factoring()])
 
 
 if __name__ == "__main__":
