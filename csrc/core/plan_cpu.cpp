@@ -2,6 +2,7 @@
 #include "core/plan_cpu.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/plan.h"
@@ -23,7 +24,7 @@ constexpr Costs kCosts[] = {
     {149, 3.5, 9.1, 0.41, 2.4, 2, 4, 8, 1},          // portable
     {21, 1.15, 3.5, 0.064, 0.87, 2, 6, 16, 1},       // AVX2
     {25.7, 1.15, 1.2, 0.024, 0.5, 1, 8, 32, 1},      // AVX-512
-    {25.7, 1.15, 1.2, 0.0036, 0.85, 1, 32, 32, 16},  // AMX
+    {25.7, 1.15, 1.2, 0.0027, 0.85, 1, 32, 32, 16},  // AMX
 };
 
 // One group of a product, with the operands in the roles that a plan gives them.
@@ -94,8 +95,10 @@ double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   const double slab = std::floor(4 * cpu::kFactoredWords / code_bytes);
   const double words =
       std::floor(s.depth / slab) * words_of(slab) + words_of(std::fmod(s.depth, slab));
-  const double expand =
-      (s.rows * tiling.across + s.columns * tiling.down) * (s.depth + 0.13 * words);
+  // A code's factors are copied as a power of two of bytes, 16 at a time.
+  const double moves = std::bit_ceil(static_cast<unsigned>(std::ceil(code_bytes / 16)));
+  const double expand = (s.rows * tiling.across + s.columns * tiling.down) *
+                        (s.depth * (1 + 1.55 * (moves - 1)) + 0.1 * words);
   const double transpose = padded(s.columns, 4) * tiling.down * words;
   const double multiply = padded(s.rows, costs.row_step) * padded(s.columns, costs.width) *
                           (words * costs.word + std::ceil(s.depth / slab) * costs.slab);
@@ -133,7 +136,7 @@ std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& 
       if (isa != Isa::Amx) offer(Kernel::Panel, isa, swapped, panel_cycles(s, spec, isa));
       if (spec.factors.exists()) {
         offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec.factors, isa),
-              1550 * static_cast<double>(spec.factors.terms));
+              800 * static_cast<double>(spec.factors.terms));
       }
     }
   }
