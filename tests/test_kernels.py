@@ -1,6 +1,8 @@
 """Raw sums: every plan of every kernel against the reference."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -198,3 +200,25 @@ def test_the_debug_switch_logs_each_launch(capfd):
     assert "factored kernel" in capfd.readouterr().err
     int_linear(x, x, "exact_int8", "factored")
     assert capfd.readouterr().err == ""
+
+
+AFTER_A_FAULT = """
+import contextlib, torch, approx_linear as al
+x = torch.ones(2, 16, dtype=torch.int8, device="cuda")
+al.functional.int_linear(x, x, "exact_int8", "reduce")
+with contextlib.suppress(RuntimeError):
+    torch._assert_async(x[0, 0] == 0)
+    torch.cuda.synchronize()
+try:
+    al.functional.int_linear(x, x, "exact_int8", "reduce")
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.allocator
+def test_a_cuda_error_is_an_exception_that_names_the_kernel():
+    """After a failed assertion, every launch of that process fails."""
+    run = subprocess.run([sys.executable, "-c", AFTER_A_FAULT], capture_output=True, text=True)
+    assert "CUDA error in approx_linear's reduce kernel" in run.stdout, run.stderr
