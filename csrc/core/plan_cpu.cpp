@@ -21,10 +21,10 @@ struct Costs {
 };
 
 constexpr Costs kCosts[] = {
-    {149, 3.5, 9.1, 0.41, 2.4, 2, 4, 8, 1},          // portable
-    {21, 1.15, 3.5, 0.064, 0.87, 2, 6, 16, 1},       // AVX2
-    {25.7, 1.15, 1.2, 0.024, 0.5, 1, 8, 32, 1},      // AVX-512
-    {25.7, 1.15, 1.2, 0.0027, 0.85, 1, 32, 32, 16},  // AMX
+    {148, 3.7, 9.5, 0.45, 2.6, 2, 4, 8, 1},         // portable
+    {24, 1.35, 3.9, 0.068, 0.91, 2, 6, 16, 1},      // AVX2
+    {28, 1.35, 1.46, 0.025, 0.55, 1, 8, 32, 1},     // AVX-512
+    {28, 1.35, 1.46, 0.0028, 0.88, 1, 32, 32, 16},  // AMX
 };
 
 // One group of a product, with the operands in the roles that a plan gives them.
@@ -49,7 +49,7 @@ struct Tiling {
     const bool turns = s.is_turned && s.rows > 1;
     const double runs =
         turns ? s.columns * std::max(down, std::ceil(s.rows / cpu::kTurnedRows)) : s.rows * across;
-    cycles = 2.1 * (s.rows + selected_columns) + 19 * runs + (turns ? 0.8 * s.rows * s.columns : 0);
+    cycles = 3 * (s.rows + selected_columns) + 19 * runs + (turns ? 0.8 * s.rows * s.columns : 0);
   }
 };
 
@@ -57,7 +57,7 @@ double padded(double count, double step) { return std::ceil(count / step) * step
 
 double reduce_cycles(const Sizes& s) {
   return Tiling(s, cpu::kReduceTile).cycles +
-         s.rows * s.columns * (s.depth + 29 * std::ceil(s.depth / 32));
+         s.rows * s.columns * (1.09 * s.depth + 29 * std::ceil(s.depth / 32));
 }
 
 double direct_cycles(const Sizes& s) {
@@ -71,9 +71,9 @@ double panel_cycles(const Sizes& s, const Spec& spec, Isa isa) {
   const Tiling tiling(s, {cpu::kMaxLines, width});
   // Only the entries of the codes that occur are built, except by the portable routine.
   const double share = isa == Isa::Portable ? 1 : s.rows / (s.rows + 16 * tiling.down);
-  const double build = tiling.down * s.depth * width * (share * costs.panel_build + 2.2);
+  const double build = tiling.down * s.depth * width * (share * costs.panel_build + 1.3);
   const double add = s.rows * (s.depth * (width == 16 ? costs.narrow_add : costs.wide_add) +
-                               13.7 * std::ceil(s.depth / cpu::kPanelDepth));
+                               12.8 * std::ceil(s.depth / cpu::kPanelDepth));
   return tiling.cycles + static_cast<double>(spec.planes) * tiling.across * (build + add);
 }
 
@@ -84,7 +84,7 @@ double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
     return (is_x ? factors.has_x_offset : factors.has_w_offset) != 0 ? lines : 0;
   };
   const double offsets =
-      0.54 * s.depth *
+      0.64 * s.depth *
       (with_offsets(!s.is_swapped, s.rows) + with_offsets(s.is_swapped, tiling.selected_columns));
   if (factors.terms == 0) return tiling.cycles + offsets;
 
@@ -98,7 +98,7 @@ double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   // A code's factors are copied as a power of two of bytes, 16 at a time.
   const double moves = std::bit_ceil(static_cast<unsigned>(std::ceil(code_bytes / 16)));
   const double expand = (s.rows * tiling.across + s.columns * tiling.down) *
-                        (s.depth * (1 + 1.55 * (moves - 1)) + 0.1 * words);
+                        (s.depth * (1 + 1.6 * (moves - 1)) + 0.092 * words);
   const double transpose = padded(s.columns, 4) * tiling.down * words;
   const double multiply = padded(s.rows, costs.row_step) * padded(s.columns, costs.width) *
                           (words * costs.word + std::ceil(s.depth / slab) * costs.slab);
@@ -136,7 +136,7 @@ std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& 
       if (isa != Isa::Amx) offer(Kernel::Panel, isa, swapped, panel_cycles(s, spec, isa));
       if (spec.factors.exists()) {
         offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec.factors, isa),
-              800 * static_cast<double>(spec.factors.terms));
+              1400 * static_cast<double>(spec.factors.terms));
       }
     }
   }
