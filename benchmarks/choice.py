@@ -143,7 +143,7 @@ def duel(case: Case, rival: int, device: torch.device) -> tuple[float, float]:
     turns = [(time_of(0), time_of(rival)) for _ in range(TURNS[device.type])]
     _C.set_limits()
     chosen, other = sorted(turns, key=lambda turn: turn[0] / turn[1])[len(turns) // 2]
-    return chosen, min(chosen, other) if rival != 0 else chosen
+    return chosen, min(chosen, other)
 
 
 def main() -> None:
@@ -163,7 +163,8 @@ def main() -> None:
     for m in multipliers():
         for case in cases(m, device):
             timings = time_plans(case, device)
-            chosen, best = duel(case, timings.index(min(timings, key=lambda t: t.ms)), device)
+            rival = timings.index(min(timings, key=lambda t: t.ms))
+            chosen, best = duel(case, rival, device) if rival else (timings[0].ms, timings[0].ms)
             ratios.append(chosen / best)
             if ratios[-1] > 1.15:
                 table.row(case.name, m.terms, chosen, best)
