@@ -32,8 +32,6 @@ LAYOUTS = [
 
 
 def saved(m, folder, name, layout=None):
-    if name.endswith("safetensors"):
-        pytest.importorskip("safetensors")
     m.save(folder / name, layout)
     return folder / name
 

@@ -1,8 +1,8 @@
-"""safetensors files, through the optional package of that name."""
+"""safetensors files."""
 
-import importlib
 from functools import partial
-from types import ModuleType
+
+import safetensors.torch
 
 from approx_linear.formats.arrays import Arrays, from_tensor, library_errors
 from approx_linear.multipliers import Multiplier
@@ -15,20 +15,10 @@ def is_safetensors(data: bytes) -> bool:
 
 
 def read(data: bytes) -> Arrays:
-    library = _library()
     with library_errors("safetensors file"):
-        tensors = library.load(data)
+        tensors = safetensors.torch.load(data)
     return {name: partial(from_tensor, tensor, name) for name, tensor in tensors.items()}
 
 
 def write(m: Multiplier) -> bytes:
-    return bytes(_library().save(to_file_state(m)))
-
-
-def _library() -> ModuleType:
-    try:
-        return importlib.import_module("safetensors.torch")
-    except ImportError as error:
-        raise ImportError(
-            "a .safetensors file needs the safetensors package; run `pip install safetensors`"
-        ) from error
+    return safetensors.torch.save(to_file_state(m))

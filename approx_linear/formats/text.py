@@ -1,22 +1,19 @@
 """Turns text, as people and spreadsheets save it, into lines of cells and cells into numbers."""
 
-import codecs
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
 from approx_linear.formats.limits import check_shape
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Latin-1 takes any bytes, so a title in another code page spoils no number.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _DASHES = "\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{FULLWIDTH HYPHEN-MINUS}"
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\x1a"
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
@@ -33,13 +30,12 @@ _PIECE = 1 << 16
 
 def decode(data: bytes) -> str:
     """The text of a file, with plain line ends, quotes and minus signs."""
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    # The library's default threshold is made for prose, and rejects dense digits and separators.
+    text = str(
+        charset_normalizer.from_bytes(
+            data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        ).best()
+    )
     if "\0" in text:
         raise ValueError(
             "this is no text, nor a NumPy, torch or safetensors file; name a file of raw products "
