@@ -28,6 +28,9 @@ from approx_linear.study import (
     workload,
 )
 
+# isort: split
+from approx_linear import _legacy  # noqa: F401  Last, since it points into the whole package.
+
 __version__ = "0.1.0"
 
 __all__ = [
