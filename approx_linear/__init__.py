@@ -1,10 +1,16 @@
 """Approximate multipliers in every product of a PyTorch model, exact to the bit."""
 
 from approx_linear import _load, functional, reference  # noqa: F401
+from approx_linear._version import __version__ as __version__
+from approx_linear.analysis.coverage import Coverage, coverage
+from approx_linear.analysis.histograms import Histogram
+from approx_linear.analysis.recovery import Recovery, recover
+from approx_linear.analysis.vectors import export_vectors
+from approx_linear.analysis.workloads import Workload, workload
 from approx_linear.formats import load
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
-from approx_linear.models import Assignment, Coverage, calibrate, convert, coverage, freeze
+from approx_linear.models import Assignment, calibrate, convert, freeze
 from approx_linear.multipliers import Metrics, Multiplier, multiplier
 from approx_linear.nn import (
     ApproxConv1d,
@@ -13,25 +19,10 @@ from approx_linear.nn import (
     ApproxMatmul,
     ApproxMultiheadAttention,
 )
-from approx_linear.study import (
-    Histogram,
-    Recovery,
-    Search,
-    Sensitivity,
-    Sweep,
-    Workload,
-    export_vectors,
-    recover,
-    search,
-    sensitivity,
-    sweep,
-    workload,
-)
+from approx_linear.study import Search, Sensitivity, Sweep, search, sensitivity, sweep
 
 # isort: split
 from approx_linear import _legacy  # noqa: F401  Last, since it points into the whole package.
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ApproxConv1d",

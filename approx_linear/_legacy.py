@@ -10,7 +10,20 @@ from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-MOVED: dict[str, object] = {}
+from approx_linear.analysis import coverage, histograms, recovery, vectors, workloads
+
+MOVED: dict[str, object] = {
+    "approx_linear.models.tracing.Coverage": coverage.Coverage,
+    "approx_linear.models.tracing.Row": coverage.Row,
+    "approx_linear.models.tracing.coverage": coverage.coverage,
+    "approx_linear.study.histograms.Histogram": histograms.Histogram,
+    "approx_linear.study.recovery.Recovery": recovery.Recovery,
+    "approx_linear.study.recovery.Row": recovery.Row,
+    "approx_linear.study.recovery.recover": recovery.recover,
+    "approx_linear.study.vectors.export_vectors": vectors.export_vectors,
+    "approx_linear.study.workloads.Workload": workloads.Workload,
+    "approx_linear.study.workloads.workload": workloads.workload,
+}
 """Today's object for each "module.name" that a release pickled, and that has moved or gone.
 
 Where the pickled arguments or state no longer fit, the object is an adapter defined in this file.

@@ -1,5 +1,6 @@
 """calibrate and freeze."""
 
+import re
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toy_models import Mixer, cnn, images, tokens
 
 import approx_linear as al
-from approx_linear import _progress
+from approx_linear.models import progress
 
 
 def layer(multiplier="exact_int8", device="cpu"):
@@ -122,15 +123,26 @@ def test_an_input_of_zeros_gives_an_empty_range(method):
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_goes_to_stderr(is_terminal, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    monkeypatch.setattr(_progress, "_TERMINAL_PAUSE" if is_terminal else "_LOG_PAUSE", 0)
+    pause = "_TERMINAL_PAUSE" if is_terminal else "_LOG_PAUSE"
+    monkeypatch.setattr(progress, pause, 3600)
+    al.calibrate(layer(), DATA.split(2))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, pause, 0)
     al.calibrate(layer(), DATA.split(2), progress=False)
     assert capsys.readouterr().err == ""
     al.calibrate(layer(), DATA.split(2))
-    shown = capsys.readouterr().err
-    assert "Calibrating [############            ] 2/4" in shown
-    assert ("\r" in shown) == is_terminal
+    assert re.search(r"Calibrating: +50%.* 2/4", capsys.readouterr().err)
     al.calibrate(layer(), iter(DATA.split(2)))
-    assert "Calibrating 4 in" in capsys.readouterr().err
+    assert "Calibrating: 4it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_the_first_rank_shows_progress(rank, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LOG_PAUSE", 0)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    assert list(progress.progress(range(3), "Sweep")) == [0, 1, 2]
+    assert ("3/3" in capsys.readouterr().err) == (rank == 0)
 
 
 @pytest.mark.parametrize("undo", [nn.Module.train, lambda m: m.load_state_dict(m.state_dict())])

@@ -8,8 +8,8 @@ from torch import nn
 from toy_models import STYLES, Mixer, cnn, images, mixed, tokens
 
 import approx_linear as al
+from approx_linear.analysis.coverage import product_macs
 from approx_linear.models.sites import product_names, products
-from approx_linear.models.tracing import product_macs
 
 ROWS = 2 * 5  # Of `tokens`, which has 8 features.
 ENCODER = ROWS * (4 * 8 * 8 + 2 * 5 * 8 + 2 * 8 * 16)

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import approx_linear as al
 from approx_linear import reference
+from approx_linear.analysis import codes, histograms
 from approx_linear.multipliers.metrics import measure
-from approx_linear.study import codes, histograms
 
 
 def assert_counts(histogram, x, w, m):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
-from approx_linear import __version__
+from approx_linear._version import __version__
 from approx_linear.cli import demo, export, info, inspection, listing, search, sweep
 from approx_linear.cli.output import Result
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from approx_linear.cli import arguments
-from approx_linear.cli.output import Result, table
+from approx_linear.cli.output import Result
 from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.nn import ApproxLinear
+from approx_linear.report.text import table
 
 SUMMARY = "Classify handwritten digits under several multipliers, before and after retraining."
 EXAMPLE = "-m drum:k=3 -m mitchell:bits=6 --epochs 20"

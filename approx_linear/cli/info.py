@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from approx_linear import _C, __version__, reference
-from approx_linear.cli.output import Result, table
+from approx_linear import _C, reference
+from approx_linear._version import __version__
+from approx_linear.cli.output import Result
 from approx_linear.functional import int_linear, linear
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.report.text import table
 
 SUMMARY = "Print the build and the devices, and test every kernel against known answers."
 EXAMPLE = "--json"

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from approx_linear.cli import arguments
-from approx_linear.cli.output import Result, table
+from approx_linear.cli.output import Result
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.codes import is_wide
+from approx_linear.report.text import table
 from approx_linear.study.tables import UNKNOWN, facts
 
 SUMMARY = "Print a multiplier's error metrics, costs, rank and terms, and plot its errors."

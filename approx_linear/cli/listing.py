@@ -3,9 +3,10 @@
 import argparse
 
 from approx_linear.cli.inspection import describe, operands
-from approx_linear.cli.output import Result, table
+from approx_linear.cli.output import Result
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
+from approx_linear.report.text import table
 from approx_linear.study.candidates import gather
 from approx_linear.study.tables import UNKNOWN
 

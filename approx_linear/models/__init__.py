@@ -1,8 +1,7 @@
-"""Whole models: converting, calibrating, freezing, and finding out what is approximate."""
+"""Whole models: converting, calibrating and freezing."""
 
 from approx_linear.models.assignment import Assignment
 from approx_linear.models.calibration import calibrate, freeze
 from approx_linear.models.conversion import convert
-from approx_linear.models.tracing import Coverage, coverage
 
-__all__ = ["Assignment", "Coverage", "calibrate", "convert", "coverage", "freeze"]
+__all__ = ["Assignment", "calibrate", "convert", "freeze"]

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from approx_linear._progress import progress as show_progress
 from approx_linear.models.batches import Forward, device_of, first_batches, run_batch, unwrap
 from approx_linear.models.conversion import Model, listed
+from approx_linear.models.progress import progress as show_progress
 from approx_linear.models.snapshot import evaluating
 from approx_linear.models.statistics import Statistics
 from approx_linear.models.surgery import EXACT, converted_layers

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import approx_linear
+from approx_linear._version import __version__
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.base import COSTS
 from approx_linear.study.energy import is_exact
@@ -65,7 +65,7 @@ def write_html(
     ]
     for index, (name, parts) in enumerate(sections):
         lines += [f'<h2 id="s{index}">{name}</h2>', *parts]
-    lines += [_tag("footer", f"approx_linear {approx_linear.__version__}"), "</body>\n</html>\n"]
+    lines += [_tag("footer", f"approx_linear {__version__}"), "</body>\n</html>\n"]
     Path(path).expanduser().write_text("\n".join(lines), encoding="utf-8")
 
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from approx_linear._columns import align
 from approx_linear.models.assignment import Assignment
 from approx_linear.multipliers import Multiplier
+from approx_linear.report.text import table
 from approx_linear.study.energy import Energy
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Sweep(_Reported):
         lines = [("Multiplier", "Score", "Drop", "Energy")]
         lines += [(r.name, *_figures(r.score, r.drop, r.energy)) for r in self.rows]
         errors = [f"{row.name}: {row.error}" for row in self.rows if row.error]
-        return "\n".join([*align(lines, "<"), f"Energy: {self.setup.energy.label}", *errors])
+        return "\n".join([table(lines), f"Energy: {self.setup.energy.label}", *errors])
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Sensitivity(_Reported):
             drops.setdefault(f"{row.name} ", []).append(_number(row.drop, "error"))
         errors = {f"{row.name}: {row.error}": None for row in self.rows if row.error}
         lines = [(name, *cells) for name, cells in drops.items()]
-        return "\n".join([*align(lines, "<"), *errors])
+        return "\n".join([table(lines), *errors])
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class Search(_Reported):
             confirmed = [_number(point.confirmed_drop, "-")] * is_confirmed
             lines.append(("best" if point is self.best else "", *figures, *confirmed, *names))
         notes = [UNCONFIRMED] if self.best and not is_confirmed else []
-        return "\n".join([*align(lines, "<"), f"Energy: {self.setup.energy.label}", *notes])
+        return "\n".join([table(lines), f"Energy: {self.setup.energy.label}", *notes])
 
 
 def _number(value: float | None, missing: str) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from approx_linear.analysis.coverage import product_macs
 from approx_linear.models.batches import to_device, unwrap
 from approx_linear.models.conversion import convert
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import restored
-from approx_linear.models.tracing import product_macs
 from approx_linear.multipliers import multiplier
 
 

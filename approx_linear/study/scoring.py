@@ -13,17 +13,17 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import nn
 
-import approx_linear
-from approx_linear._progress import progress
+from approx_linear._version import __version__
+from approx_linear.analysis.ranks import Ranks
+from approx_linear.analysis.recovery import undo_recovery
 from approx_linear.models.assignment import Assignment
 from approx_linear.models.batches import device_of, unwrap
 from approx_linear.models.conversion import convert
+from approx_linear.models.progress import progress
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import Snapshot, restored
-from approx_linear.multipliers import Multiplier
+from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.study.identity import Identity, digest, unchanged
-from approx_linear.study.ranks import Ranks
-from approx_linear.study.recovery import undo_recovery
 from approx_linear.study.store import Store
 from approx_linear.toolchain import cache
 
@@ -112,7 +112,7 @@ class Scorer:
         if not self._settings.store:
             return self._score_float(), ""
         # One multiplier everywhere hides which ones the model came with, and keeps all else.
-        self._convert(dict.fromkeys(self._names, approx_linear.multiplier("exact_int8")))
+        self._convert(dict.fromkeys(self._names, multiplier("exact_int8")))
         root = unwrap(self._model)
         model = Identity().outline(root)
         self._snapshot.restore()
@@ -125,7 +125,7 @@ class Scorer:
         device = device_of(root)
         kind = device and device.type
         mode = kind and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        platform = approx_linear.__version__, torch.__version__, kind, mode
+        platform = __version__, torch.__version__, kind, mode
         # The float score is a witness of whatever else evaluate reads, such as files.
         return score, digest(platform, model, evaluate, self._settings.data, f"{score:.6g}")
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from approx_linear.analysis.passes import accumulate
 from approx_linear.models.norms import read_statistics, write_statistics
-from approx_linear.study.passes import accumulate
 
 # A variance from fewer values than this would throw the layers that follow far off.
 _FEWEST_VALUES = 16

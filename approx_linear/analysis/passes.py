@@ -5,13 +5,13 @@ from typing import Any, Protocol, TypeVar
 
 from torch import nn
 
-from approx_linear._progress import progress
+from approx_linear.analysis.ranks import Ranks
 from approx_linear.models.batches import Forward, first_batches, run_batch, unwrap
+from approx_linear.models.progress import progress
 from approx_linear.models.snapshot import evaluating
 from approx_linear.models.surgery import converted_layers
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Product, observe
-from approx_linear.study.ranks import Ranks
 
 
 class Summable(Protocol):

@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import Tensor, nn
 
-from approx_linear._columns import align
+from approx_linear.analysis.histograms import Histogram
+from approx_linear.analysis.moments import estimate, following, mean_of, sums_of
+from approx_linear.analysis.passes import Passes, accumulate
+from approx_linear.analysis.wiring import choose_wiring, split_error
+from approx_linear.analysis.workloads import record
 from approx_linear.functional.product import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
@@ -18,11 +23,6 @@ from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.multipliers.codes import all_codes
 from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Product
-from approx_linear.study.histograms import Histogram
-from approx_linear.study.moments import estimate, following, mean_of, sums_of
-from approx_linear.study.passes import Passes, accumulate
-from approx_linear.study.wiring import choose_wiring, split_error
-from approx_linear.study.workloads import record
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class Recovery:
             offset, before, after = ("-" if v is None else f"{v:.4g}" for v in figures)
             order, name = "w, x" if row.swapped else "x, w", row.name or "(model)"
             lines.append((name, row.multiplier, order, str(row.remapped), offset, before, after))
-        total = f"BatchNorm modules estimated again: {len(self.batchnorms)}"
-        return "\n".join([*align(lines, "<<<"), total])
+        sides = ["left"] * 3 + ["right"] * 4
+        table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
+        return f"{table}\nBatchNorm modules estimated again: {len(self.batchnorms)}"
 
 
 def recover(

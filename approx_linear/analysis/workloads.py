@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from approx_linear.analysis.codes import codes_of
+from approx_linear.analysis.histograms import Histogram, count
+from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.models.batches import Forward
 from approx_linear.multipliers import Metrics, Multiplier
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Product
-from approx_linear.study.codes import codes_of
-from approx_linear.study.histograms import Histogram, count
-from approx_linear.study.passes import Passes, accumulate
 
 _VERSION = 1
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from approx_linear.analysis.histograms import Histogram
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.codes import all_codes, is_wide
 from approx_linear.nn import Adjustment
-from approx_linear.study.histograms import Histogram
 
 # What a squared mean error counts for, beside a variance, when the bias is going to absorb it.
 _ABSORBED = 0.01

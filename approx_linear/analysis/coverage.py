@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import jit, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
-from approx_linear._columns import align
+from approx_linear.analysis.macs import FORMULAS
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.conversion import convert
-from approx_linear.models.macs import FORMULAS
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import evaluating, restored
 from approx_linear.models.surgery import EXACT, keep_unfused
@@ -61,7 +61,9 @@ class Coverage:
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
         total = f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"
-        return "\n".join([*map(str.rstrip, align(lines, "<<><<")), total])
+        sides = "left", "left", "right"
+        table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
+        return f"{table}\n{total}"
 
 
 def coverage(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Coverage:

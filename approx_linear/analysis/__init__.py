@@ -1,0 +1,1 @@
+"""What a converted model multiplies: its coverage, workload, recovery and test vectors."""
