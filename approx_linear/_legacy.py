@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from approx_linear.analysis import coverage, histograms, recovery, vectors, workloads
+from approx_linear.report import records
 
 MOVED: dict[str, object] = {
     "approx_linear.models.tracing.Coverage": coverage.Coverage,
@@ -20,6 +21,10 @@ MOVED: dict[str, object] = {
     "approx_linear.study.recovery.Recovery": recovery.Recovery,
     "approx_linear.study.recovery.Row": recovery.Row,
     "approx_linear.study.recovery.recover": recovery.recover,
+    "approx_linear.study.results.Point": records.Point,
+    "approx_linear.study.results.SensitivityRow": records.SensitivityRow,
+    "approx_linear.study.results.Setup": records.Setup,
+    "approx_linear.study.results.SweepRow": records.SweepRow,
     "approx_linear.study.vectors.export_vectors": vectors.export_vectors,
     "approx_linear.study.workloads.Workload": workloads.Workload,
     "approx_linear.study.workloads.workload": workloads.workload,

@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
-from approx_linear.study.figures.errors import ErrorMap
+from approx_linear.report.figures.errors import ErrorMap
 
 MARKUP = '<img src=x>"&amp;'
 MATH = r"$\nosuch{$_1"
@@ -263,7 +263,7 @@ def test_names_stay_text_in_the_page_and_the_figures(tmp_path):
 
 def test_without_matplotlib_the_tables_remain(sweep, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "approx_linear.study.figures")
+    monkeypatch.delitem(sys.modules, "approx_linear.report.figures")
     with pytest.raises(ImportError, match=r"approx_linear\[report\]"):
         sweep.plot()
     with pytest.warns(UserWarning, match="only its tables"):

@@ -12,8 +12,8 @@ from approx_linear.cli.output import Result
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.codes import is_wide
-from approx_linear.report.text import table
-from approx_linear.study.tables import UNKNOWN, facts
+from approx_linear.report.export import facts
+from approx_linear.report.text import UNKNOWN, table
 
 SUMMARY = "Print a multiplier's error metrics, costs, rank and terms, and plot its errors."
 EXAMPLE = "drum:k=4 --plot errors.png"
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Result:
         ("CPU kernels", ", ".join(usable)),
     ]
     if args.plot:
-        from approx_linear.study.figures import error_maps
+        from approx_linear.report.figures import error_maps
 
         error_maps({m.name: m}).savefig(args.plot, dpi=200)
     return Result(data, table(rows, left=2))

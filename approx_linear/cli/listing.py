@@ -6,9 +6,8 @@ from approx_linear.cli.inspection import describe, operands
 from approx_linear.cli.output import Result
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
-from approx_linear.report.text import table
+from approx_linear.report.text import UNKNOWN, table
 from approx_linear.study.candidates import gather
-from approx_linear.study.tables import UNKNOWN
 
 SUMMARY = "List the built-in multipliers, or the given ones with their errors and power."
 EXAMPLE = "circuits/ drum:k=4"

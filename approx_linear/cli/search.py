@@ -4,8 +4,8 @@ import argparse
 
 from approx_linear.cli import arguments, studies
 from approx_linear.cli.output import Result
+from approx_linear.report.export import point_row, sweep_rows
 from approx_linear.study import search
-from approx_linear.study.tables import point_record, sweep_records
 
 SUMMARY = "Find the multiplier for each layer that gives the least energy within a drop."
 EXAMPLE = "my_model:build circuits/ --confirm my_model:other_batches --save best.json"
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> Result | None:
     data = studies.describe(result.setup) | {
         "max_drop": result.max_drop,
         "evaluations": result.evaluations,
-        "best": result.best and point_record(result, result.best),
-        "front": [point_record(result, point) for point in result.front],
-        "sweep": sweep_records(result.sweep),
+        "best": result.best and point_row(result, result.best),
+        "front": [point_row(result, point) for point in result.front],
+        "sweep": sweep_rows(result.sweep),
     }
     failure = f"no assignment keeps within a drop of {args.max_drop:g}; raise --max-drop"
     return Result(data, str(result), None if result.best else failure)

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from approx_linear.cli import arguments
 from approx_linear.cli.workload import Workload
 from approx_linear.models import calibrate, convert
-from approx_linear.study import results
+from approx_linear.report.records import Setup
 from approx_linear.study.candidates import gather
+from approx_linear.study.results import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +92,7 @@ def is_first_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
 
 
-def write(args: argparse.Namespace, result: results.Result, *others: results.Result) -> None:
+def write(args: argparse.Namespace, result: Result, *others: Result) -> None:
     if args.csv:
         result.to_csv(args.csv)
     if args.html:
@@ -100,7 +101,7 @@ def write(args: argparse.Namespace, result: results.Result, *others: results.Res
         result.plot(metric=args.metric_name).savefig(args.plot, dpi=200)
 
 
-def describe(setup: results.Setup) -> dict[str, Any]:
+def describe(setup: Setup) -> dict[str, Any]:
     return {
         "float_score": setup.float_score,
         "higher_is_better": setup.higher_is_better,

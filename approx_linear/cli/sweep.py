@@ -4,8 +4,8 @@ import argparse
 
 from approx_linear.cli import studies
 from approx_linear.cli.output import Result
+from approx_linear.report.export import sensitivity_rows, sweep_rows
 from approx_linear.study import sensitivity, sweep
-from approx_linear.study.tables import sensitivity_records, sweep_records
 
 SUMMARY = "Score a model with each multiplier in every layer."
 EXAMPLE = "my_model:build circuits/ drum:k=4 --sensitivity --html report.html"
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> Result | None:
     if not studies.is_first_rank():
         return None
     studies.write(args, result, *by_layer)
-    data = studies.describe(result.setup) | {"rows": sweep_records(result)}
+    data = studies.describe(result.setup) | {"rows": sweep_rows(result)}
     if by_layer:
-        data["sensitivity"] = sensitivity_records(*by_layer)
+        data["sensitivity"] = sensitivity_rows(*by_layer)
     return Result(data, "\n\n".join(map(str, [result, *by_layer])))

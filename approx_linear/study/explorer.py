@@ -6,15 +6,13 @@ from itertools import islice
 
 import numpy as np
 
+from approx_linear.report.records import Point, Setup
 from approx_linear.study import seeds
 from approx_linear.study.candidates import Candidate
-from approx_linear.study.results import Point, Sensitivity, Setup
+from approx_linear.study.results import Sensitivity
 from approx_linear.study.scoring import Scorer, Trial
 from approx_linear.study.seeds import Floats, Genes
-from approx_linear.study.sweeps import (
-    loaded,
-    run_sensitivity,
-)
+from approx_linear.study.sweeps import loaded, run_sensitivity
 
 _HORIZON = 2  # In `max_drop`s: how far beyond the limit an assignment is still worth breeding.
 _REFINED_AT_ONCE = 4
@@ -39,7 +37,7 @@ class Explorer:
 
         count, depth = len(self._options), len(self._macs)
         uniform = self._measure([(index,) * depth for index in range(count)])[:, 1]
-        promising = seeds.by_promise(self._energies, uniform, max_drop)
+        promising = seeds.rank_candidates(self._energies, uniform, max_drop)
         measured = sorted(promising[: self.left // 2 // depth])
         sensitivity = run_sensitivity(
             self._scorer, self._setup, [self._options[index] for index in measured]

@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.study import seeds
+from approx_linear.report.pareto import pareto
+from approx_linear.report.records import Point, Setup
 from approx_linear.study.candidates import Candidate, Multipliers, gather
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
-from approx_linear.study.results import Point, Search, Setup
+from approx_linear.study.results import Search
 from approx_linear.study.scope import choose_layers, count_macs
 from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, scoring
 from approx_linear.study.sweeps import (
@@ -83,7 +84,7 @@ def search(
         sensitivity = explorer.explore(max_drop, seed)
 
     points = list(explorer.points.values())
-    front = seeds.pareto([p.energy for p in points], [p.drop for p in points])
+    front = pareto([p.energy for p in points], [p.drop for p in points])
     within = [index for index in front if points[index].drop <= max_drop]
     if confirm is not None and within:
         named = replace(settings, data=None if data is None else f"{data}, to confirm")

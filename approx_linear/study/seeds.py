@@ -1,6 +1,6 @@
 """Which multipliers to measure layer by layer, and which assignments that makes worth a try."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -11,17 +11,7 @@ Genes: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float64]
 
 
-def pareto(energies: Sequence[float], drops: Sequence[float]) -> list[int]:
-    """The indices that no other beats in both, from the least energy up. NaN is never one."""
-    front: list[int] = []
-    finite = [index for index, drop in enumerate(drops) if np.isfinite(drop)]
-    for index in sorted(finite, key=lambda i: (energies[i], drops[i])):
-        if not front or drops[index] < drops[front[-1]]:
-            front.append(index)
-    return front
-
-
-def by_promise(energies: Floats, drops: Floats, max_drop: float) -> list[int]:
+def rank_candidates(energies: Floats, drops: Floats, max_drop: float) -> list[int]:
     """The multipliers, the likeliest to be of use in some layer first, from their uniform drops.
 
     The best single one leads. Others gain by saving energy over it, by lying close to it, and by

@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from approx_linear.multipliers import Multiplier, MultiplierLike, multiplier
+from approx_linear.report.records import SensitivityRow, Setup, SweepRow
 from approx_linear.study.candidates import Candidate, Multipliers, gather
 from approx_linear.study.energy import Energy, choose_energy, exact_twin
-from approx_linear.study.results import Sensitivity, SensitivityRow, Setup, Sweep, SweepRow
+from approx_linear.study.results import Sensitivity, Sweep
 from approx_linear.study.scope import choose_layers, count_macs
 from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, scoring
 

@@ -7,16 +7,16 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
-from approx_linear.study.figures import style
-from approx_linear.study.figures.style import DARK, LABEL, LIGHT, LITERAL, SMALL
-from approx_linear.study.results import Sensitivity
-from approx_linear.study.tables import UNKNOWN, printable
+from approx_linear.report.figures import style
+from approx_linear.report.figures.style import DARK, LABEL, LIGHT, LITERAL, SMALL
+from approx_linear.report.records import SensitivityRecord
+from approx_linear.report.text import UNKNOWN, printable
 
 _MOST_NUMBERED_LAYERS = 14
 _DECADES = 2  # Of drops that the colours tell apart, below the largest.
 
 
-def heat_map(sensitivity: Sensitivity, given: Axes | None, metric: str) -> Axes:
+def heat_map(sensitivity: SensitivityRecord, given: Axes | None, metric: str) -> Axes:
     layers = sensitivity.setup.layers
     energies = {row.name: row.energy for row in sensitivity.rows if row.error is None}
     if not energies:

@@ -1,4 +1,4 @@
-"""The results of the studies as plain tables, and those tables as CSV."""
+"""A study's records for other programs: as flat rows for JSON, and as CSV."""
 
 import csv
 import dataclasses
@@ -9,29 +9,24 @@ from typing import Any, TypeAlias
 
 from approx_linear.multipliers import Metrics, Multiplier
 from approx_linear.multipliers.base import COSTS
-from approx_linear.study.results import Point, Search, Sensitivity, Sweep
+from approx_linear.report.records import Point, Record, SearchRecord, SensitivityRecord, SweepRecord
+from approx_linear.report.text import UNKNOWN, printable
 
-Record: TypeAlias = dict[str, Any]
+Row: TypeAlias = dict[str, Any]
 """One row, by column. A figure that is missing is None."""
 
 METRICS = tuple(field.name for field in dataclasses.fields(Metrics))
-UNKNOWN = "unknown"
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def printable(text: str) -> str:
-    """With escapes for control characters, and for bytes of a file's name that are not UTF-8."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def facts(m: Multiplier | None) -> Record:
+def facts(m: Multiplier | None) -> Row:
     """A multiplier's error metrics and costs."""
     metrics = dict.fromkeys(METRICS) if m is None else dataclasses.asdict(m.metrics())
     return metrics | {cost: getattr(m, cost, None) for cost in COSTS}
 
 
-def sweep_records(sweep: Sweep) -> list[Record]:
+def sweep_rows(sweep: SweepRecord) -> list[Row]:
     return [
         {"multiplier": row.name, "score": row.score, "drop": row.drop, "energy": row.energy}
         | facts(row.multiplier)
@@ -40,7 +35,7 @@ def sweep_records(sweep: Sweep) -> list[Record]:
     ]
 
 
-def sensitivity_records(sensitivity: Sensitivity) -> list[Record]:
+def sensitivity_rows(sensitivity: SensitivityRecord) -> list[Row]:
     return [
         {"multiplier": row.name, "layer": row.layer, "macs": sensitivity.setup.macs.get(row.layer)}
         | {"score": row.score, "drop": row.drop, "energy": row.energy, "error": row.error}
@@ -48,7 +43,7 @@ def sensitivity_records(sensitivity: Sensitivity) -> list[Record]:
     ]
 
 
-def point_record(search: Search, point: Point) -> Record:
+def point_row(search: SearchRecord, point: Point) -> Row:
     return {
         "score": point.score,
         "drop": point.drop,
@@ -56,28 +51,26 @@ def point_record(search: Search, point: Point) -> Record:
         "confirmed_drop": point.confirmed_drop,
         "front": any(point is other for other in search.front),
         "best": point is search.best,
-        "layers": {
-            layer: getattr(point.assignment[layer], "name", None) for layer in search.setup.layers
-        },
+        "layers": search.names(point),
     }
 
 
-def write_csv(result: Sweep | Sensitivity | Search, path: str | os.PathLike[str]) -> None:
-    if isinstance(result, Search):
-        records = [point_record(result, point) for point in result.points]
-        for record in records:
-            record |= {f"layer:{layer}": name for layer, name in record.pop("layers").items()}
-    elif isinstance(result, Sweep):
-        records = sweep_records(result)
+def write_csv(record: Record, path: str | os.PathLike[str]) -> None:
+    if isinstance(record, SearchRecord):
+        rows = [point_row(record, point) for point in record.points]
+        for row in rows:
+            row |= {f"layer:{layer}": name for layer, name in row.pop("layers").items()}
+    elif isinstance(record, SweepRecord):
+        rows = sweep_rows(record)
     else:
-        records = sensitivity_records(result)
-    for record in records:  # A spreadsheet would take an empty cell for an energy of 0.
-        record["energy"] = UNKNOWN if record["energy"] is None else record["energy"]
-        record["energy_measure"] = result.setup.energy.label
-    rows = [*map(list, records[:1]), *(list(record.values()) for record in records)]
+        rows = sensitivity_rows(record)
+    for row in rows:  # A spreadsheet would take an empty cell for an energy of 0.
+        row["energy"] = UNKNOWN if row["energy"] is None else row["energy"]
+        row["energy_measure"] = record.setup.energy.label
+    lines = [*map(list, rows[:1]), *(list(row.values()) for row in rows)]
 
     buffer = io.StringIO()
-    csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+    csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
     text = buffer.getvalue()
     # Excel reads UTF-8 only after a byte-order mark, which other readers trip over.
     Path(path).expanduser().write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))

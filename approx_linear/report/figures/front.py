@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox, offset_copy
 
-from approx_linear.study.figures import style
-from approx_linear.study.figures.style import (
+from approx_linear.report.figures import style
+from approx_linear.report.figures.style import (
     BLUE,
     DARK,
     GREEN,
@@ -19,9 +19,9 @@ from approx_linear.study.figures.style import (
     ORANGE,
     SMALL,
 )
-from approx_linear.study.results import Search, Setup, Sweep
-from approx_linear.study.seeds import pareto
-from approx_linear.study.tables import UNKNOWN, printable
+from approx_linear.report.pareto import pareto
+from approx_linear.report.records import SearchRecord, Setup, SweepRecord
+from approx_linear.report.text import UNKNOWN, printable
 
 _SIZE = 6.4, 4.2
 _LEGEND_GAP = 0.46  # In inches, for the ticks and the label above it.
@@ -37,7 +37,7 @@ class _Mark(NamedTuple):
     name: str = ""
 
 
-def sweep_front(sweep: Sweep, ax: Axes | None, metric: str) -> Axes:
+def sweep_front(sweep: SweepRecord, ax: Axes | None, metric: str) -> Axes:
     known, unknown = _singles(sweep)
     if not known:
         return _ranking(sweep.setup, unknown, ax, metric)
@@ -49,7 +49,7 @@ def sweep_front(sweep: Sweep, ax: Axes | None, metric: str) -> Axes:
     return ax
 
 
-def search_front(search: Search, ax: Axes | None, metric: str) -> Axes:
+def search_front(search: SearchRecord, ax: Axes | None, metric: str) -> Axes:
     setup = search.setup
     ax = _frame(setup, ax, metric)
     worse = -1 if setup.higher_is_better else 1
@@ -82,7 +82,7 @@ def search_front(search: Search, ax: Axes | None, metric: str) -> Axes:
     return ax
 
 
-def _singles(sweep: Sweep) -> tuple[list[_Mark], list[_Mark]]:
+def _singles(sweep: SweepRecord) -> tuple[list[_Mark], list[_Mark]]:
     """The rows of known energy, and the others. The float model is a line instead."""
     marks = [
         _Mark(math.nan if row.energy is None else row.energy, row.score, row.name)

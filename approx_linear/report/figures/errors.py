@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.codes import code_range
-from approx_linear.study.energy import is_exact
-from approx_linear.study.figures import style
-from approx_linear.study.figures.style import LABEL, LITERAL, SMALL
+from approx_linear.report.figures import style
+from approx_linear.report.figures.style import LABEL, LITERAL, SMALL
 
 COLOURS = "RdBu_r"
 
@@ -43,6 +42,10 @@ class ErrorMap(NamedTuple):
         return ErrorMap(errors.numpy(), (x[0].item(), x[-1].item()), (w[0].item(), w[-1].item()))
 
     @property
+    def is_blank(self) -> bool:
+        return not self.errors.any()
+
+    @property
     def limit(self) -> float:
         """The error that gets the deepest colour."""
         return float(np.abs(self.errors[np.isfinite(self.errors)]).max(initial=0)) or 1.0
@@ -56,18 +59,19 @@ class ErrorMap(NamedTuple):
 
 def error_maps(multipliers: Mapping[str, Multiplier]) -> Figure:
     """Exact multipliers have blank maps, which are drawn only if there are no others."""
-    shown = {name: m for name, m in multipliers.items() if not is_exact(m)} or multipliers
+    maps = {name: ErrorMap.of(m) for name, m in multipliers.items()}
+    shown = {name: found for name, found in maps.items() if not found.is_blank} or maps
     columns = min(len(shown), _COLUMNS)
     rows, scale = math.ceil(len(shown) / columns), 1.5 if len(shown) == 1 else 1
     figure = Figure((2.9 * columns * scale, 2.3 * rows * scale), layout="constrained")
-    for index, (name, m) in enumerate(shown.items(), start=1):
-        found, ax = ErrorMap.of(m), figure.add_subplot(rows, columns, index)
+    for index, (name, found) in enumerate(shown.items(), start=1):
+        ax = figure.add_subplot(rows, columns, index)
         half_x = (found.x[1] - found.x[0]) / (found.errors.shape[0] - 1) / 2
         half_w = (found.w[1] - found.w[0]) / (found.errors.shape[1] - 1) / 2
         extent = found.w[0] - half_w, found.w[1] + half_w, found.x[0] - half_x, found.x[1] + half_x
         image = ax.imshow(found.errors, COLOURS, aspect="auto", origin="lower", extent=extent)
         image.set_clim(-found.limit, found.limit)
-        operand = "significand" if m.is_float else "code"
+        operand = "significand" if multipliers[name].is_float else "code"
         ax.set_box_aspect(1)
         ax.set_title(style.short(name), fontsize=LABEL, **LITERAL)
         ax.set_xlabel(f"Weight {operand}", fontsize=LABEL - 1)

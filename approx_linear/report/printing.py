@@ -1,0 +1,35 @@
+"""The tables that a study's results print as."""
+
+from approx_linear.report.records import SearchRecord, SensitivityRecord, SweepRecord
+from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, table
+
+
+def sweep_text(sweep: SweepRecord) -> str:
+    lines = [("Multiplier", "Score", "Drop", "Energy")]
+    lines += [(row.name, *_figures(row.score, row.drop, row.energy)) for row in sweep.rows]
+    errors = [f"{row.name}: {row.error}" for row in sweep.rows if row.error]
+    return "\n".join([table(lines), f"Energy: {sweep.setup.energy.label}", *errors])
+
+
+def sensitivity_text(sensitivity: SensitivityRecord) -> str:
+    lines = [("Drop", *sensitivity.setup.layers)]
+    for name, rows in sensitivity.by_name().items():
+        lines.append((name, *(fixed(row.drop, "error") for row in rows)))
+    errors = {f"{row.name}: {row.error}": None for row in sensitivity.rows if row.error}
+    return "\n".join([table(lines), *errors])
+
+
+def search_text(search: SearchRecord) -> str:
+    setup, is_confirmed = search.setup, search.is_confirmed
+    lines = [("", "Score", "Drop", "Energy", *["Confirmed"] * is_confirmed, *setup.layers)]
+    for point in search.shortlist():
+        mark = "best" if point is search.best else ""
+        figures = _figures(point.score, point.drop, point.energy)
+        confirmed = [fixed(point.confirmed_drop, "-")] * is_confirmed
+        lines.append((mark, *figures, *confirmed, *search.names(point).values()))
+    notes = [UNCONFIRMED] if search.best and not is_confirmed else []
+    return "\n".join([table(lines), f"Energy: {setup.energy.label}", *notes])
+
+
+def _figures(score: float | None, drop: float | None, energy: float | None) -> tuple[str, str, str]:
+    return fixed(score, "error"), fixed(drop, "-"), fixed(energy, UNKNOWN)

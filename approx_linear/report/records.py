@@ -1,0 +1,140 @@
+"""What a report is made from: the figures of a study, as frozen dataclasses."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from approx_linear.models.assignment import Assignment
+from approx_linear.multipliers import Multiplier
+
+
+class EnergyMeasure(Protocol):
+    """The unit of a study's energies."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def is_proxy(self) -> bool: ...
+
+    def of(self, m: Multiplier | None, /) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the scores of one study share."""
+
+    layers: tuple[str, ...]
+    """The products that were given multipliers, in module order. The others ran in float."""
+    macs: dict[str, int]
+    """For each of `layers`, in one pass over the example. Empty if there was no example."""
+    energy: EnergyMeasure
+    """What the energies are relative to, and whether they are a proxy. Show its `label`."""
+    float_score: float
+    higher_is_better: bool
+
+    def drop(self, score: float) -> float:
+        """How much worse than the float model's a score is. A better one gives less than 0."""
+        return self.float_score - score if self.higher_is_better else score - self.float_score
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    """The model with one multiplier in every layer."""
+
+    name: str
+    """Unique within the sweep."""
+    multiplier: Multiplier | None
+    """None if it could not be loaded. Then `error` says why, and there are no figures."""
+    score: float | None = None
+    drop: float | None = None
+    energy: float | None = None
+    """Relative to the reference circuit, or None if it is not known."""
+    error: str | None = None
+    is_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    setup: Setup
+    rows: tuple[SweepRow, ...]
+    """The float model, the exact-quantised baselines, then the multipliers in the order given."""
+
+
+@dataclass(frozen=True)
+class SensitivityRow:
+    """The model with one multiplier in one layer, and float products everywhere else."""
+
+    layer: str
+    name: str
+    multiplier: Multiplier | None
+    """None if it could not be loaded. Then `error` says why, and there are no figures."""
+    score: float | None = None
+    drop: float | None = None
+    energy: float | None = None
+    """Of this layer's products, relative to the reference circuit, or None if it is not known."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class SensitivityRecord:
+    setup: Setup
+    rows: tuple[SensitivityRow, ...]
+    """For each multiplier in the order given, one row for each layer."""
+
+    def by_name(self) -> dict[str, list[SensitivityRow]]:
+        """Each multiplier's rows, in the order of the layers."""
+        groups: dict[str, list[SensitivityRow]] = {}
+        for row in self.rows:
+            groups.setdefault(row.name, []).append(row)
+        return groups
+
+
+@dataclass(frozen=True)
+class Point:
+    """One assignment that a search scored."""
+
+    assignment: Assignment
+    """Every product's multiplier, or None for float. `convert` takes it, and it can `save`."""
+    score: float
+    drop: float
+    energy: float
+    confirmed_drop: float | None = None
+    """The drop under the search's `confirm`, if that was called on this assignment."""
+
+
+@dataclass(frozen=True)
+class SearchRecord:
+    setup: Setup
+    max_drop: float
+    best: Point | None
+    """The least energy within `max_drop`, or None if no assignment kept within it."""
+    front: tuple[Point, ...]
+    """The points that no other beats in both energy and drop, from the least energy up."""
+    points: tuple[Point, ...]
+    """Every assignment that was scored, in that order."""
+    sweep: SweepRecord
+    """The uniform assignments that the search started from. It has rows for those left out, too."""
+    sensitivity: SensitivityRecord
+    """Of as many multipliers as the budget allowed."""
+    evaluations: int
+    """The scores that counted against the budget, whether computed or found in the store."""
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether `confirm` was called on any assignment."""
+        return any(point.confirmed_drop is not None for point in self.points)
+
+    def shortlist(self) -> list[Point]:
+        """The front, and any assignment off it that `confirm` was called on, by rising energy."""
+        confirmed = [point for point in self.points if point.confirmed_drop is not None]
+        listed = {id(point): point for point in (*self.front, *confirmed)}
+        return sorted(listed.values(), key=lambda point: point.energy)
+
+    def names(self, point: Point) -> dict[str, str]:
+        """The name of each studied layer's multiplier."""
+        return {
+            layer: getattr(point.assignment[layer], "name", "float") for layer in self.setup.layers
+        }
+
+
+Record: TypeAlias = SweepRecord | SensitivityRecord | SearchRecord
