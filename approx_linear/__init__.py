@@ -1,4 +1,4 @@
-"""Approximate multipliers in every product of a PyTorch model, exact to the bit."""
+"""Approximate multipliers in every product of a PyTorch model, on the GPU and the CPU."""
 
 from approx_linear import _load, functional, reference  # noqa: F401
 from approx_linear._version import __version__ as __version__
