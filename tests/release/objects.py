@@ -15,8 +15,13 @@ COSTS = {"power_mw": 0.25, "area_um2": 310.5, "delay_ns": 1.5}
 INTEGER_SOURCE = """
 #include <stdint.h>
 #define KEPT 0xfffc  /* Two bits of the activation are dropped. */
-static uint32_t cut(uint16_t x) { return x & KEPT; }
-uint32_t mul16u(uint16_t x, uint16_t w) { return cut(x) * w + 1; }
+typedef struct { uint32_t low, high; } halves;
+static const uint8_t BIAS[2] = {1, 3};
+static uint32_t cut(uint16_t x);
+static inline char unreached(halves h) { if (h.low) { return '}'; } return "{"[0]; }
+static uint32_t
+cut(uint16_t x) { return x & KEPT; }  // Reached through its prototype.
+uint32_t mul16u(uint16_t x, uint16_t w) { return cut(x) * w + BIAS[w & 1]; }
 """
 FLOAT_SOURCE = "float shrunk(float x, float w) { return x * w * 0.875f; }"
 
