@@ -16,7 +16,7 @@ import approx_linear as al
 from approx_linear.functional import int_linear
 from approx_linear.multipliers import compiled, state
 from approx_linear.multipliers.codes import code_range
-from approx_linear.toolchain import child, nvrtc
+from approx_linear.toolchain import child
 
 # Each is asymmetric, and none gives 0 for an operand of 0.
 SIGNED_16 = """
@@ -294,12 +294,6 @@ def test_what_a_gpu_cannot_do_is_explained():
     m = al.load('#include <stdlib.h>\nint mul13s(int x, int w) { return x * w + !getenv("PATH"); }')
     with pytest.raises(ValueError, match="(?s)for the GPU failed.*getenv"):
         m._circuit.for_gpu(90)
-
-
-def test_a_missing_nvrtc_is_explained(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "99.0")
-    with pytest.raises(RuntimeError, match="pip install nvidia-cuda-nvrtc"):
-        nvrtc._library.__wrapped__()
 
 
 @pytest.mark.gpu

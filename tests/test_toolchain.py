@@ -1,4 +1,4 @@
-"""The build cache and the child process."""
+"""The build cache, the child process, the reading of C and NVRTC."""
 
 import os
 import signal
@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import approx_linear as al
-from approx_linear.toolchain import cache, child
+from approx_linear.toolchain import c_source, c_syntax, cache, child, nvrtc
 
 MODEL = '#include "mask.h"\nint mul8s(int x, int w) { return (x & MASK) * w; }'
 
@@ -64,9 +65,22 @@ runpy.run_path({cache.__file__!r})["cached"](["key"], ".txt", build)
     assert not abandoned.exists()
 
 
-def test_a_cache_that_cannot_be_made_is_done_without(model, monkeypatch):
-    monkeypatch.setenv("APPROX_LINEAR_CACHE", str(model / "under a file"))
-    assert al.load(model)(7, 5) == 20
+@pytest.mark.parametrize("folder", ["model.c/under a file", "/proc"])
+def test_a_cache_that_cannot_be_written_is_explained(folder, model, monkeypatch):
+    monkeypatch.setenv("APPROX_LINEAR_CACHE", str(model.parent / folder))
+    with pytest.raises(RuntimeError, match=f"{folder}.*cannot be written.*set APPROX_LINEAR_CACHE"):
+        al.load(model)
+
+
+def test_the_cache_is_the_users_unless_another_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setenv("APPROX_LINEAR_CACHE", "~/named")
+    assert cache.folder() == tmp_path / "named/v1"
+    monkeypatch.delenv("APPROX_LINEAR_CACHE")
+    assert cache.folder() == tmp_path / "xdg/approx_linear/v1"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.folder() == tmp_path / ".cache/approx_linear/v1"
 
 
 def test_the_time_limit_also_ends_what_the_child_started(tmp_path):
@@ -84,3 +98,76 @@ def test_the_time_limit_also_ends_what_the_child_started(tmp_path):
     while is_asleep() and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not is_asleep()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "switch (a) { case '(' ... '}': return 1; }",
+        "void* next = &&end; goto *next; end:;",
+        "typeof(a) c = ({ int d = a; d; }); a = c ?: b;",
+        "int new = 1, class = 2, xor = new ^ class, not = 0; if (not) { return xor; }",
+        "puts(\"} unused \\\" /* \N{MICRO SIGN}\"); putchar('\"'); putchar('\\'');",
+        'int t[4] = {[0 ... 3] = 1}; _Static_assert(1, "unused :)");',
+        "int nested(int c) { return c; }",
+    ],
+)
+@pytest.mark.parametrize("heading", ["int", "static", '__attribute__((optimize("O2"))) typeof(1)'])
+def test_gnu_c_hides_no_function(heading, statement):
+    kept = f"{heading} part(int a, const int b) {{ {statement} }}"
+    top = "\nint top(int x, int w) { return part(x, w); }"
+    text = f"{kept}\nint unused(int a, int b) {{ {statement} }}{top}"
+    defined = c_source.functions(text)
+    assert list(defined) == ["part", "unused", "top"]
+    assert defined["part"].parameter_types == ("int", "int")
+    assert c_source.without_unreached(text, "top") == kept + top
+
+
+def test_a_function_that_an_initialiser_names_is_kept():
+    kept = "int a(void) { return 1; } int (*table[])(void) = {a}; int f(void) { return 2; }"
+    assert c_source.without_unreached(kept + " int b(void) { return 3; }", "f") == kept
+
+
+def test_the_size_counts_words_and_marks_with_calls_inlined():
+    text = 'int g(int a) { return a >> 1; } int f(int a) { puts("a b c"); return g(a); }'
+    defined = c_source.functions(text)
+    assert [c_source.inlined_size(name, defined) for name in "gf"] == [8, 20]
+
+
+def test_words_in_literals_are_not_replaced():
+    replaced = c_syntax.replace_words("int new = f(\"\N{MICRO SIGN} new\", 'n', new);", str.upper)
+    assert replaced == "INT NEW = F(\"\N{MICRO SIGN} new\", 'n', NEW);"
+
+
+# Release e0fd744 wrote these into checkpoints.
+@pytest.mark.parametrize(
+    ("preamble", "digest"),
+    [
+        ("", "64e1c74a452e1b78"),
+        ('int unused(int a) { return a; } const char* note = "unused }";', "95adae49299aa8cd"),
+        (
+            "int old(a, b) int a; int b; { return a; } static unused(int a) { return a; }",
+            "e5f76fa56f727b23",
+        ),
+        ("typedef struct __attribute__((packed)) { char a; int b; } pair;", "abed687c700fbe56"),
+    ],
+)
+def test_the_digest_of_a_compiled_model_is_the_releases(preamble, digest):
+    m = al.load(f"{preamble}\nfloat f(float x, float w) {{ return x * w; }}")
+    assert m._circuit.model.digest[:16] == digest
+
+
+def test_missing_bindings_are_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(RuntimeError, match=r'pip install "cuda-bindings\[all\]==12\.\*"'):
+        nvrtc.build("", [], 90, "nothing")
+
+
+def test_a_missing_nvrtc_is_explained(monkeypatch):
+    def fail():
+        raise RuntimeError("no libnvrtc")
+
+    monkeypatch.setattr(pytest.importorskip("cuda.bindings.nvrtc"), "nvrtcVersion", fail)
+    with pytest.raises(RuntimeError, match="needs NVRTC.*no libnvrtc.*pip install"):
+        nvrtc.build("", [], 90, "nothing")

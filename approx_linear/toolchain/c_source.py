@@ -1,15 +1,17 @@
-"""Finds the functions in preprocessed C. Their types are left to the compiler."""
+"""Finds the functions in preprocessed C. Their types are left to the compiler.
+
+Checkpoints identify a compiled model by a digest of what `without_unreached` leaves of `own_text`,
+and `inlined_size` decides whether a model is compiled. Their results are part of that format.
+"""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
+from approx_linear.toolchain import c_syntax
 from approx_linear.toolchain.cc import MAIN
 
-TOKEN = re.compile(r"""\"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|\S""")
-
 _LINE_MARKER = re.compile(r'# \d+ ".*"((?: \d)*)$')
-_OPENING = {")": "(", "}": "{", "]": "["}
 _NOT_A_TYPE = {"const", "volatile", "register"}
 _LOOPS = frozenset(("for", "while", "goto"))
 _UNROLLED = 32
@@ -25,8 +27,8 @@ class Function:
 
     name: str
     parameters: tuple[tuple[str, ...], ...]
-    """The tokens of each parameter."""
-    body: tuple[str, ...]
+    """The words and punctuation marks of each parameter."""
+    body: c_syntax.Group
     span: tuple[int, int]
     """Where the whole definition stands in the text."""
 
@@ -67,19 +69,16 @@ def own_text(preprocessed: str) -> str:
 
 
 def functions(text: str) -> dict[str, Function]:
-    """The definitions in a model's own text, by name."""
+    """The definitions in a model's own text, by name: a name, parentheses, and then braces."""
     found = {}
-    groups = list(_groups(text))
     start = 0
-    for (name, end), (parameters, _), (body, body_end) in zip(
-        groups, groups[1:], groups[2:], strict=False
-    ):
-        if name[0].isidentifier() and parameters[0] == "(" and body[0] == "{":
-            listed = tuple(tuple(p.split()) for p in " ".join(parameters[1:-1]).split(","))
-            found[name[0]] = Function(name[0], listed, body, (start, body_end))
-            start = body_end
-        elif name == (";",):
-            start = end
+    for group, body in pairwise(c_syntax.file_scope(text)):
+        if group.kind == ";":
+            start = group.end
+        elif (group.kind, body.kind) == ("(", "{") and group.name and not body.before.strip():
+            listed = tuple(tuple(p.split()) for p in " ".join(group.words[1:-1]).split(","))
+            found[group.name] = Function(group.name, listed, body, (start, body.end))
+            start = body.end
     return found
 
 
@@ -88,7 +87,7 @@ def reached(function: Function, defined: dict[str, Function]) -> list[Function]:
     found = {function.name: function}
     waiting = [function]
     while waiting:
-        for name in sorted(defined.keys() & set(waiting.pop().body) - found.keys()):
+        for name in sorted(defined.keys() & waiting.pop().body.names - found.keys()):
             found[name] = defined[name]
             waiting.append(defined[name])
     return list(found.values())
@@ -111,6 +110,8 @@ def find_multiplier(defined: dict[str, Function], name: str | None, stem: str) -
         return candidates[name]
     if stem in candidates:
         return candidates[stem]
+    if len(candidates) == 1:
+        return next(iter(candidates.values()))
     helpers = {helper.name for f in candidates.values() for helper in reached(f, defined)[1:]}
     tops = without_spare_parts([n for n in candidates if n not in helpers] or [*candidates])
     if len(tops) > 1:
@@ -132,9 +133,9 @@ def without_spare_parts(names: list[str]) -> list[str]:
 def without_unreached(text: str, name: str) -> str:
     """The text without the functions that neither `name` nor an initialiser leads to."""
     defined = functions(text)
-    bodies = {function.body for function in defined.values()}
-    lists = (group for group, _ in _groups(text) if group[0] == "{" and group not in bodies)
-    roots = {name, *(token for group in lists for token in group)} & defined.keys()
+    bodies = {function.body.end for function in defined.values()}
+    lists = (g for g in c_syntax.file_scope(text) if g.kind == "{" and g.end not in bodies)
+    roots = {name}.union(*(group.names for group in lists)) & defined.keys()
     kept = {function.name for root in roots for function in reached(defined[root], defined)}
     for function in reversed(defined.values()):
         if function.name not in kept:
@@ -143,7 +144,7 @@ def without_unreached(text: str, name: str) -> str:
 
 
 def inlined_size(name: str, defined: dict[str, Function]) -> int:
-    """The tokens of a function once every call that is not recursive is replaced by its body.
+    """A function's words and punctuation marks, once every call that is not recursive is inlined.
 
     A function with a loop counts many times over, since the compiler may unroll it.
     """
@@ -152,20 +153,8 @@ def inlined_size(name: str, defined: dict[str, Function]) -> int:
     def size(token: str) -> int:
         if token in defined and token not in sizes:
             sizes[token] = 1
-            body = defined[token].body
+            body = defined[token].body.words
             sizes[token] = sum(map(size, body)) * (1 if _LOOPS.isdisjoint(body) else _UNROLLED)
         return sizes.get(token, 1)
 
     return size(name)
-
-
-def _groups(text: str) -> Iterator[tuple[tuple[str, ...], int]]:
-    """Each token at file scope, or bracket with all that it holds, and where it ends."""
-    depth = 0
-    tokens = []
-    for match in TOKEN.finditer(text):
-        tokens.append(match[0])
-        depth += (match[0] in _OPENING.values()) - (match[0] in _OPENING)
-        if depth <= 0:
-            yield tuple(tokens), match.end()
-            depth, tokens = 0, []

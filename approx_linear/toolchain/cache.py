@@ -4,9 +4,7 @@ An entry is one file, written in a scratch folder and renamed into place once it
 are no locks: two runs may both build an entry, and a killed run leaves only its scratch folder.
 """
 
-import atexit
 import contextlib
-import functools
 import hashlib
 import os
 import shutil
@@ -14,6 +12,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+
+import platformdirs
 
 _VERSION = "v1"
 _SCRATCH = "scratch-"
@@ -29,15 +29,18 @@ def digest(*parts: str | bytes) -> str:
 
 
 def folder() -> Path:
-    """The cache's folder, or one that lasts as long as the process if that cannot be written."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("APPROX_LINEAR_CACHE") or f"{home}/approx_linear"
-    with contextlib.suppress(OSError, RuntimeError):
-        path = Path(root, _VERSION).expanduser().absolute()
+    """The cache's folder, which exists and can be written."""
+    root = os.environ.get("APPROX_LINEAR_CACHE") or platformdirs.user_cache_dir("approx_linear")
+    path = Path(root, _VERSION).expanduser().absolute()
+    try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(path, os.W_OK):
-            return path
-    return _temporary_folder()
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise RuntimeError(
+            f"the cache folder {path} cannot be written ({error.strerror}); set "
+            "APPROX_LINEAR_CACHE to a folder that can"
+        ) from None
+    return path
 
 
 @contextlib.contextmanager
@@ -65,13 +68,6 @@ def cached(
             os.fsync(file.fileno())
         built.replace(entry)
     return entry
-
-
-@functools.cache
-def _temporary_folder() -> Path:
-    path = tempfile.mkdtemp(prefix="approx_linear-")
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
-    return Path(path)
 
 
 def _remove_abandoned(cache: Path) -> None:

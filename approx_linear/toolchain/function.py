@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from approx_linear import _C
-from approx_linear.toolchain import c_source, cc, nvrtc
+from approx_linear.toolchain import c_source, c_syntax, cc, nvrtc
 from approx_linear.toolchain.probe import Probe
 
-# In tokens, after inlining. A logarithmic multiplier has about 200, and a gate about 15.
+# In words and punctuation marks, after inlining. A logarithmic multiplier has about 200, and a
+# gate about 15.
 _LARGE = 1500
 
 _CPP_KEYWORDS = """
@@ -84,10 +85,9 @@ class Function:
 
 
 def _as_cpp(text: str) -> str:
-    def respell(match: re.Match[str]) -> str:
-        token = match[0]
-        if token.startswith("__builtin_"):
-            return f" ::c::{token.removeprefix('__builtin_')}"
-        return _CPP_SPELLINGS.get(token, token)
+    def respell(word: str) -> str:
+        if word.startswith("__builtin_"):
+            return f" ::c::{word.removeprefix('__builtin_')}"
+        return _CPP_SPELLINGS.get(word, word)
 
-    return _NULL.sub("nullptr", c_source.TOKEN.sub(respell, text))
+    return _NULL.sub("nullptr", c_syntax.replace_words(text, respell))
