@@ -18,9 +18,8 @@ class Formula:
     def __init__(
         self,
         kind: FormulaKind,
-        signed: bool,
-        x_bits: int,
-        w_bits: int,
+        bits: tuple[int, int],
+        signs: tuple[bool, bool],
         first_row: int = 0,
         rows: int = 0,
         columns: int = 0,
@@ -28,41 +27,48 @@ class Formula:
     ) -> None: ...
     def __call__(self, x: ArrayLike, w: ArrayLike) -> NDArray[np.int64]: ...
 
+# A spec is the text of csrc/multiplier/spec.h's Spec.
+EXACT_SPEC: str
+
 def prepare_table(
-    table: NDArray[np.int32], signed: bool
-) -> tuple[NDArray[np.uint8], list[int]]: ...
-def prepare_exact() -> tuple[NDArray[np.uint8], list[int]]: ...
-def terms(spec: Sequence[int], /) -> int | None: ...
+    table: NDArray[np.int32], signs: tuple[bool, bool]
+) -> tuple[NDArray[np.uint8], str]: ...
+def terms(spec: str, /) -> int | None: ...
 
 class FloatFamily:
     sum: ClassVar[FloatFamily]
     product: ClassVar[FloatFamily]
     table: ClassVar[FloatFamily]
+    compiled: ClassVar[FloatFamily]
 
 class FloatKind:
     __members__: ClassVar[dict[str, FloatKind]]
 
-def formula_spec(formula: Formula, /) -> list[int]: ...
-def wide_table_spec(table: NDArray[np.int32], signed: bool, /) -> list[int]: ...
+def formula_spec(formula: Formula, /) -> str: ...
+def wide_table_spec(table: NDArray[np.int32], signs: tuple[bool, bool], /) -> str: ...
 def float_spec(
-    family: FloatFamily, kind: FloatKind, mantissa: int, subnormals: bool, offset: int, /
-) -> list[int]: ...
+    family: FloatFamily,
+    kind: FloatKind,
+    mantissa_bits: int,
+    subnormals: bool,
+    offset: int = 0,
+    number: int = 0,
+) -> str: ...
 def multiply_floats(
-    data: NDArray[np.uint8], spec: Sequence[int], x: NDArray[np.float32], w: NDArray[np.float32], /
+    data: NDArray[np.uint8], spec: str, x: NDArray[np.float32], w: NDArray[np.float32], /
 ) -> NDArray[np.float32]: ...
 def function_kernels_source() -> str: ...
 def compiled_integer_spec(
-    number: int, x_bits: int, w_bits: int, signed: bool, largest: int, /
-) -> list[int]: ...
-def compiled_float_spec(number: int, kind: FloatKind, mantissa: int, /) -> list[int]: ...
+    number: int, bits: tuple[int, int], signs: tuple[bool, bool], largest: int
+) -> str: ...
 def call_compiled_integer(
-    spec: Sequence[int], x: NDArray[np.int32], w: NDArray[np.int32], /
+    spec: str, x: NDArray[np.int32], w: NDArray[np.int32], /
 ) -> NDArray[np.int64]: ...
 def call_compiled_float(
-    spec: Sequence[int], x: NDArray[np.float32], w: NDArray[np.float32], /
+    spec: str, x: NDArray[np.float32], w: NDArray[np.float32], /
 ) -> NDArray[np.float32]: ...
-def load_compiled_cpu(spec: Sequence[int], library: str, /) -> None: ...
-def load_compiled_cuda(spec: Sequence[int], image: bytes, names: Sequence[str], /) -> None: ...
+def load_compiled_cpu(spec: str, library: str, /) -> None: ...
+def load_compiled_cuda(spec: str, image: bytes, names: Sequence[str], /) -> None: ...
 
 KERNELS: list[str]
 
@@ -100,7 +106,9 @@ class Shape:
         code_bytes: int = 1,
         can_swap: bool = True,
         is_scaled: bool = False,
-        is_wide: bool = False,
+        x_has_zero_point: bool = False,
+        w_has_zero_point: bool = False,
+        has_int64_sums: bool = False,
     ) -> None: ...
 
 class Plan:
@@ -115,7 +123,7 @@ class Choice:
 def describe_device(cuda_index: int) -> Device:
     """A CUDA device, or the CPU for -1."""
 
-def plans(shape: Shape, spec: Sequence[int], device: Device, /) -> list[Plan]:
+def plans(shape: Shape, spec: str, device: Device, /) -> list[Plan]:
     """Every way to run a product, the fastest first."""
 
 def last_choice() -> Choice:

@@ -146,4 +146,4 @@ def _quantize_operand(
 ) -> Quantized:
     """Unless told otherwise, activations (0) have one range and weights (1) have one a row."""
     dims = operand if range is None else int(range.numel() != 2)
-    return quantize(values, multiplier.bits[operand], multiplier.signed, dims, range)
+    return quantize(values, multiplier.bits[operand], multiplier.signs[operand], dims, range)

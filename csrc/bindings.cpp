@@ -1,16 +1,18 @@
 // The pybind11 module, and the registration of the tensor operators.
+#include "multiplier/bindings.h"
+
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
-#include <bit>
+#include <type_traits>
 
-#include "compiled_bindings.h"
 #include "core/debug.h"
-#include "core/formulas.h"
-#include "function_bindings.h"
+#include "cpu/compiled.h"
+#include "cuda/compiled.h"
+#include "multiplier/compiled.h"
 #include "ops/ops.h"
 #include "ops/run.h"
 
@@ -21,10 +23,10 @@
 STABLE_TORCH_LIBRARY(approx_linear, library) {
   library.def(
       "linear(Tensor x, Tensor? x_range, Tensor w, Tensor? w_range, Tensor? bias, Tensor data, "
-      "int[] spec, int kernel, ScalarType dtype) -> Tensor");
+      "str spec, int kernel, ScalarType dtype) -> Tensor");
   library.def(
       "conv2d(Tensor x, Tensor? x_range, Tensor w, Tensor? w_range, Tensor? bias, Tensor data, "
-      "int[] spec, int kernel, ScalarType dtype, int[] window, int groups, bool channels_last) "
+      "str spec, int kernel, ScalarType dtype, int[] window, int groups, bool channels_last) "
       "-> Tensor");
   library.def("ranges(Tensor values, int dims) -> Tensor");
   library.def("quantize(Tensor values, Tensor range, int bits, bool signed) -> Tensor");
@@ -54,49 +56,38 @@ using py::literals::operator""_a;
 namespace approx {
 namespace {
 
-void bind_formulas(py::module_& module) {
-  py::enum_<FormulaKind>(module, "FormulaKind")
-      .value("array", FormulaKind::kArray)
-      .value("mitchell", FormulaKind::kMitchell)
-      .value("drum", FormulaKind::kDrum)
-      .value("kulkarni", FormulaKind::kKulkarni)
-      .value("swapped_array", FormulaKind::kSwappedArray);
-  py::class_<Formula>(module, "Formula")
-      .def(py::init<FormulaKind, bool, int, int, int, int, int, int>(), "kind"_a, "signed"_a,
-           "x_bits"_a, "w_bits"_a, "first_row"_a = 0, "rows"_a = 0, "columns"_a = 0, "k"_a = 0)
-      .def("__call__", py::vectorize(&Formula::operator()), "x"_a, "w"_a);
-}
-
-using ops::Integers;
-using Prepared = std::pair<py::array_t<uint8_t>, Integers>;
-
-Prepared prepare(const py::array_t<int32_t, py::array::c_style>& table, bool is_signed) {
-  const auto bits = [&](int dim) {
-    const auto size = static_cast<size_t>(table.ndim() == 2 ? table.shape(dim) : 0);
-    if (!std::has_single_bit(size) || size < 4 || size > kCodes) {
-      reject("a table has two dimensions, each a power of two from 4 to ", kCodes);
-    }
-    return std::countr_zero(size);
-  };
-  const int x_bits = bits(0), w_bits = bits(1);
-  py::array_t<uint8_t> data(sizeof(TableData));
-  auto& tables = *reinterpret_cast<TableData*>(data.mutable_data());
-  const Spec spec = [&] {
+template <class Operand, class Result>
+py::array_t<Result> call_compiled(const Spec& spec,
+                                  const py::array_t<Operand, py::array::c_style>& x,
+                                  const py::array_t<Operand, py::array::c_style>& w) {
+  constexpr bool kIsFloat = std::is_floating_point_v<Operand>;
+  if (!spec.is_compiled() || spec.is_float() != kIsFloat || x.size() != w.size()) {
+    reject("expected a compiled multiplier, and its operands in one length");
+  }
+  std::vector<Operand> xs(x.data(), x.data() + x.size()), ws(w.data(), w.data() + w.size());
+  if constexpr (kIsFloat) {
+    const FloatFormat format = spec.float_format();
+    for (float& value : xs) value = format.round(value);
+    for (float& value : ws) value = format.round(value);
+  }
+  py::array_t<Result> products(x.size());
+  Result* out = products.mutable_data();
+  {
     const py::gil_scoped_release release;
-    return prepare_table(table.data(), x_bits, w_bits, is_signed, tables);
-  }();
-  return {data, spec.to_list()};
+    cpu::call_compiled(spec, xs.data(), ws.data(), std::ssize(xs), out);
+  }
+  return products;
 }
 
-void bind_multipliers(py::module_& module) {
-  module.def("prepare_table", &prepare, "table"_a, "signed"_a);
-  module.def("prepare_exact", [] {
-    return Prepared{py::array_t<uint8_t>(0), Spec{.family = Family::ExactFloat}.to_list()};
-  });
-  module.def("terms", [](const Integers& spec) {
-    const FactorSpec factors = Spec::from_list(spec).factors;
-    return factors.exists() ? std::optional(factors.terms) : std::nullopt;
-  });
+// Users' C functions, which each device loads in its own way.
+void bind_compiled(py::module_& module) {
+  module.def("function_kernels_source", &function_kernels_source);
+  module.def("call_compiled_integer", &call_compiled<int32_t, int64_t>);
+  module.def("call_compiled_float", &call_compiled<float, float>);
+  module.def("load_compiled_cpu", &cpu::load_compiled);
+#ifdef APPROX_LINEAR_WITH_CUDA
+  module.def("load_compiled_cuda", &cuda::load_compiled);
+#endif
 }
 
 void bind_plans(py::module_& module) {
@@ -113,9 +104,11 @@ void bind_plans(py::module_& module) {
       .def_readonly("capability", &Device::capability)
       .def_readonly("shared_bytes", &Device::shared_bytes);
   py::class_<Shape>(module, "Shape")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int, bool, bool, bool>(),
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int, bool, bool, bool, bool,
+                    bool>(),
            "groups"_a = 1, "rows"_a = 1, "columns"_a = 1, "channels"_a = 1, "taps"_a = 1,
-           "code_bytes"_a = 1, "can_swap"_a = true, "is_scaled"_a = false, "is_wide"_a = false);
+           "code_bytes"_a = 1, "can_swap"_a = true, "is_scaled"_a = false,
+           "x_has_zero_point"_a = false, "w_has_zero_point"_a = false, "has_int64_sums"_a = false);
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("kernel",
                              [](const Plan& p) { return kKernelNames[static_cast<int>(p.kernel)]; })
@@ -126,11 +119,11 @@ void bind_plans(py::module_& module) {
       .def_readonly("plan", &Choice::plan)
       .def_readonly("candidates", &Choice::candidates);
   module.def("describe_device", &describe_device, "cuda_index"_a);
-  module.def("plans", [](const Shape& shape, const Integers& spec, const Device& device) {
+  module.def("plans", [](const Shape& shape, const Spec& spec, const Device& device) {
     const int64_t least = std::min({shape.groups, shape.rows, shape.columns, shape.depth(),
                                     int64_t{shape.code_bytes}, int64_t{device.processors}});
     if (least < 1) reject("a count of the shape or device is ", least, "; make each at least 1");
-    return rank_plans(shape, Spec::from_list(spec), device, Kernel::Auto);
+    return rank_plans(shape, spec, device, Kernel::Auto);
   });
   module.def("last_choice", &last_choice);
 }
@@ -154,9 +147,7 @@ void bind_debugging(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "The native core of approx_linear.";
-  approx::bind_formulas(module);
   approx::bind_multipliers(module);
-  approx::bind_functions(module);
   approx::bind_compiled(module);
   approx::bind_plans(module);
   approx::bind_debugging(module);

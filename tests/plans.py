@@ -62,10 +62,10 @@ def integers(low, high, *shape, seed=0):
 
 
 def codes(m, operand, *shape, seed=0):
-    bits = m.bits[operand]
-    low = -(1 << bits - 1) if m.signed else 0
+    bits, signed = m.bits[operand], m.signs[operand]
+    low = -(1 << bits - 1) if signed else 0
     values = integers(low, low + (1 << bits) - 1, *shape, seed=2 * seed + operand)
-    return values.to(torch.int32 if max(m.bits) > 8 else torch.int8 if m.signed else torch.uint8)
+    return values.to(torch.int32 if max(m.bits) > 8 else torch.int8 if signed else torch.uint8)
 
 
 def _outer_products(count, reach):
@@ -77,7 +77,7 @@ def _offsets():
 
 
 def _exact(signed):
-    return al.multiplier("exact_int8" if signed else "exact_uint8").table()
+    return al.multiplier(f"exact:signed={signed}").table()
 
 
 # None is symmetric, and none gives 0 for a code of 0.
@@ -94,6 +94,8 @@ _TABLES = {
     "nine_terms": (lambda: _outer_products(9, 5) + _offsets(), False),
     "residual_signed": (lambda: _exact(True) + integers(-100, 100, 256, 256), True),
     "residual_unsigned": (lambda: _exact(False) + 3 * integers(0, 200, 256, 256), False),
+    "three_terms_mixed": (lambda: _outer_products(3, 25) + _offsets(), (True, False)),
+    "residual_mixed": (lambda: _exact((False, True)) + integers(-99, 99, 256, 256), (False, True)),
 }
 HOSTILE = list(_TABLES)
 

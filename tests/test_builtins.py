@@ -1,6 +1,7 @@
 """The built-in multipliers against bit-level definitions and published figures."""
 
 import itertools
+import pickle
 import random
 from fractions import Fraction
 
@@ -10,13 +11,20 @@ import torch
 
 import approx_linear as al
 from approx_linear._C import Formula, FormulaKind
+from approx_linear.multipliers import state
+
+every_sign = pytest.mark.parametrize(
+    "signs",
+    [(True, True), (False, False), (False, True), (True, False)],
+    ids=["ss", "uu", "us", "su"],
+)
 
 
-def array_product(x, w, bits, signed, omitted):
+def array_product(x, w, bits, signs, omitted):
     """Adds the partial-product bits one by one. The top bit of a signed operand weighs negative."""
     total = 0 * x
     for i, j in itertools.product(range(bits[0]), range(bits[1])):
-        negative = signed and (i == bits[0] - 1) != (j == bits[1] - 1)
+        negative = (signs[0] and i == bits[0] - 1) != (signs[1] and j == bits[1] - 1)
         if not omitted(row=j, column=i + j):
             total += ((x >> i) & (w >> j) & 1) * (-1 if negative else 1) * 2 ** (i + j)
     return total
@@ -57,9 +65,9 @@ def values(bits, signed):
     return range(-(2 ** (bits - 1)), 2 ** (bits - 1)) if signed else range(2**bits)
 
 
-def sample_pairs(bits, signed):
+def sample_pairs(bits, signs):
     """Every pair of narrow operands; of wide ones, the extremes and a seeded sample."""
-    xs, ws = (values(width, signed) for width in bits)
+    xs, ws = map(values, bits, signs)
     if sum(bits) <= 10:
         return list(itertools.product(xs, ws))
     rng = random.Random(0)
@@ -67,11 +75,11 @@ def sample_pairs(bits, signed):
     return [*corners, *((rng.choice(xs), rng.choice(ws)) for _ in range(2000))]
 
 
-def builtin(family, parameters, bits, signed):
-    return al.multiplier(f"{family}:{parameters},bits={bits[0]}x{bits[1]},signed={signed}")
+def builtin(family, parameters, bits, signs):
+    return al.multiplier(f"{family}:{parameters},bits={bits[0]}x{bits[1]},signed={signs}")
 
 
-@pytest.mark.parametrize("signed", [True, False])
+@every_sign
 @pytest.mark.parametrize("bits", [(8, 8), (3, 7), (7, 4)])
 @pytest.mark.parametrize(
     ("family", "parameters", "omitted"),
@@ -84,14 +92,14 @@ def builtin(family, parameters, bits, signed):
         ("broken_array", "rows=2,columns=5", lambda row, column: row < 2 or column < 5),
     ],
 )
-def test_arrays_omit_the_stated_bits(family, parameters, omitted, bits, signed):
-    x, w = torch.cartesian_prod(*(torch.tensor(values(width, signed)) for width in bits)).T
-    m = builtin(family, parameters, bits, signed)
-    assert (m.bits, m.signed) == (bits, signed)
-    assert torch.equal(m(x, w), array_product(x, w, bits, signed, omitted))
+def test_arrays_omit_the_stated_bits(family, parameters, omitted, bits, signs):
+    x, w = torch.cartesian_prod(*map(torch.tensor, map(values, bits, signs))).T
+    m = builtin(family, parameters, bits, signs)
+    assert (m.bits, m.signs, m.signed) == (bits, signs, any(signs))
+    assert torch.equal(m(x, w), array_product(x, w, bits, signs, omitted))
 
 
-@pytest.mark.parametrize("signed", [True, False])
+@every_sign
 @pytest.mark.parametrize("bits", [(8, 8), (5, 5), (2, 8), (7, 3)])
 @pytest.mark.parametrize(
     ("family", "parameters", "definition"),
@@ -102,27 +110,27 @@ def test_arrays_omit_the_stated_bits(family, parameters, omitted, bits, signed):
         ("kulkarni", "", kulkarni),
     ],
 )
-def test_magnitude_circuits_follow_their_definitions(family, parameters, definition, bits, signed):
-    pairs = sample_pairs(bits, signed)
-    products = builtin(family, parameters, bits, signed)(*torch.tensor(pairs).T)
+def test_magnitude_circuits_follow_their_definitions(family, parameters, definition, bits, signs):
+    pairs = sample_pairs(bits, signs)
+    products = builtin(family, parameters, bits, signs)(*torch.tensor(pairs).T)
     assert products.tolist() == [sign_magnitude(definition)(x, w) for x, w in pairs]
 
 
-@pytest.mark.parametrize("signed", [True, False])
+@every_sign
 @pytest.mark.parametrize("bits", [(16, 16), (16, 9)])
-def test_formulas_hold_at_16_bits(bits, signed):
-    pairs = sample_pairs(bits, signed)
+def test_formulas_hold_at_16_bits(bits, signs):
+    pairs = sample_pairs(bits, signs)
     x, w = np.array(pairs).T
     for formula, definition in [
-        (Formula(FormulaKind.mitchell, signed, *bits), mitchell),
-        (Formula(FormulaKind.drum, signed, *bits, k=6), lambda a, b: drum(a, b, 6)),
-        (Formula(FormulaKind.kulkarni, signed, *bits), kulkarni),
+        (Formula(FormulaKind.mitchell, bits, signs), mitchell),
+        (Formula(FormulaKind.drum, bits, signs, k=6), lambda a, b: drum(a, b, 6)),
+        (Formula(FormulaKind.kulkarni, bits, signs), kulkarni),
     ]:
         assert formula(x, w).tolist() == [sign_magnitude(definition)(*pair) for pair in pairs]
     for rows, columns in [(0, 0), (3, 11), (0, sum(bits) - 2), (bits[1], 0)]:
-        formula = Formula(FormulaKind.array, signed, *bits, rows=rows, columns=columns)
+        formula = Formula(FormulaKind.array, bits, signs, rows=rows, columns=columns)
         expected = array_product(
-            x, w, bits, signed, lambda row, column, r=rows, c=columns: row < r or column < c
+            x, w, bits, signs, lambda row, column, r=rows, c=columns: row < r or column < c
         )
         assert (formula(x, w) == expected).all()
 
@@ -149,7 +157,7 @@ def test_kulkarni_has_its_published_errors(bits, probability):
 @pytest.mark.parametrize(("k", "percent"), [(3, 11.90), (4, 5.89), (5, 2.94), (6, 1.47), (7, 0.73)])
 def test_drum_has_its_published_mean_error_at_16_bits(k, percent):
     x, w = np.random.default_rng(0).integers(1, 2**16, (2, 200_000))
-    errors = Formula(FormulaKind.drum, False, 16, 16, k=k)(x, w) / (x * w) - 1
+    errors = Formula(FormulaKind.drum, (16, 16), (False, False), k=k)(x, w) / (x * w) - 1
     assert 100 * np.abs(errors).mean() == pytest.approx(percent, rel=0.01)
 
 
@@ -244,3 +252,23 @@ def test_a_bad_name_says_what_to_write(name, message):
 def test_a_table_in_place_of_a_name_points_to_from_table():
     with pytest.raises(TypeError, match="Tensor.*from_table"):
         al.multiplier(torch.zeros(4, 4))
+
+
+@pytest.mark.parametrize("bits", [(8, 8), (8, 4), (12, 8), (16, 16)])
+def test_mixed_signs_are_named_swapped_and_stored(bits):
+    m = al.multiplier(f"exact_uint{bits[0]}xint{bits[1]}")
+    assert repr(m).endswith(f"unsigned x signed {bits[0]}x{bits[1]})")
+    largest, least = 2 ** bits[0] - 1, -(2 ** (bits[1] - 1))
+    assert m(largest, least) == m.swapped()(least, largest) == largest * least
+    assert m.swapped().signs == (True, False)
+    assert m not in [builtin("exact", "", bits, signs) for signs in (True, False, (True, False))]
+    assert pickle.loads(pickle.dumps(m)) == m == state.from_state(state.to_state(m))
+    with pytest.raises(ValueError, match="x holds -1"):
+        m(-1, 1)
+
+
+def test_mixed_signs_need_no_more_terms_than_equal_ones():
+    for family in ("exact", "truncated", "perforated", "kulkarni"):
+        equal = max(builtin(family, "", (8, 8), signed).terms for signed in (True, False))
+        for signs in ((False, True), (True, False)):
+            assert builtin(family, "", (8, 8), signs).terms <= equal

@@ -20,7 +20,7 @@ def draw_multiplier(seed):
     """Cases share a pool of these, since factoring a table takes far longer than a case."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    signed = draw.random() < 0.5
+    signed = (draw.random() < 0.5, draw.random() < 0.5)
     bits = [draw.choice([8, 8, draw.randint(2, 8)]) for _ in range(2)]
     kind = seed % 6
     if kind <= 1:
@@ -73,8 +73,8 @@ class Case:
         return self.strided((torch.randn(shape) + self.draw.uniform(-2, 2)).to(self.dtype))
 
     def codes(self, operand, *shape):
-        least, greatest = code_range(self.m.bits[operand], self.m.signed)
-        byte = torch.int8 if self.m.signed else torch.uint8
+        least, greatest = code_range(self.m.bits[operand], self.m.signs[operand])
+        byte = torch.int8 if self.m.signs[operand] else torch.uint8
         dtype = byte if max(self.m.bits) <= 8 else torch.int32
         return self.strided(torch.randint(least, greatest + 1, shape, dtype=dtype))
 

@@ -62,6 +62,7 @@ def test_the_hostile_tables_reach_every_path(device):
         assert all(word in plans("four_terms") for word in ("swapped", "splits", "shared_table"))
         assert "residual" in plans("residual_signed")
         assert "residual" in plans("residual_unsigned")
+        assert "residual" in plans("residual_mixed")
 
 
 def test_published_circuits(circuits, device):

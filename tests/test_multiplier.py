@@ -140,8 +140,8 @@ def test_a_pickle_keeps_everything_but_the_caches(name, device):
 
 
 def test_a_pickle_from_a_newer_release_is_refused():
-    with pytest.raises(ValueError, match="format 2.*upgrade"):
-        object.__new__(al.Multiplier).__setstate__((2, {}))
+    with pytest.raises(ValueError, match="format 3.*upgrade"):
+        object.__new__(al.Multiplier).__setstate__((3, {}))
 
 
 @pytest.mark.parametrize(

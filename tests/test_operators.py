@@ -10,6 +10,7 @@ from approx_linear.functional import operators
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 TYPICAL = ["random_unsigned", "four_terms", "nine_terms", "residual_unsigned", "two_planes"]
+TYPICAL += ["three_terms_mixed", "residual_mixed"]
 
 
 def values(*shape, device, dtype=torch.float32, seed=0):

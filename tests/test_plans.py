@@ -122,7 +122,7 @@ def test_a_window_is_never_swapped(gpu):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("depth", [70_001, 2**24, 2**30])
 def test_a_long_sum_is_cut_to_fit_32_bits_the_grid_and_the_memory(depth, gpu):
-    shape = _C.Shape(channels=depth, is_wide=True)
+    shape = _C.Shape(channels=depth, has_int64_sums=True)
     for plan in plans(shape, "nine_terms", GPUS[gpu]):
         splits, rounds = facts(plan).get("splits", 1), facts(plan).get("rounds", 1)
         largest = {"panel": 2**16 - 1, "factored": 9 * 128 * 128}.get(plan.kernel, 0)

@@ -22,6 +22,8 @@ NAMES = [
     "table_unsigned",
     "mitchell:bits=16",
     "kulkarni:bits=16,signed=false",
+    "drum:bits=16,signed=(false,true)",
+    "truncated:bits=12x9,signed=(true,false)",
     "drum:bits=16x9,k=5",
     "perforated:bits=12x4",
     "perforated:bits=9x14,first_row=1 swapped",
@@ -44,7 +46,9 @@ def wide(name):
 def codes(m, operand, *shape):
     """Starts with both ends of the range and 0."""
     drawn = plans.codes(m, operand, *shape)
-    drawn.view(-1)[:3] = torch.tensor([*code_range(m.bits[operand], m.signed), 0])[: drawn.numel()]
+    drawn.view(-1)[:3] = torch.tensor([*code_range(m.bits[operand], m.signs[operand]), 0])[
+        : drawn.numel()
+    ]
     return drawn
 
 

@@ -128,7 +128,7 @@ class _Counter(TorchDispatchMode):
         multiplier = kernel = None
         if name.startswith("approx_linear::"):
             kernel = None if out.is_meta else _C.last_choice().plan.kernel
-            is_exact = tuple(args[_SPEC]) == EXACT._native(torch.device("cpu"))[1]
+            is_exact = args[_SPEC] == _C.EXACT_SPEC
             multiplier = None if is_exact else "(functional)"
         self._add(self._running[-1], FORMULAS[name](args, out), multiplier, kernel)
         return out

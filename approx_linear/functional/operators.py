@@ -38,7 +38,7 @@ def _linear(
     w_range: Tensor | None,
     bias: Tensor | None,
     data: Tensor,
-    spec: Sequence[int],
+    spec: str,
     kernel: int,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -53,7 +53,7 @@ def _conv2d(
     w_range: Tensor | None,
     bias: Tensor | None,
     data: Tensor,
-    spec: Sequence[int],
+    spec: str,
     kernel: int,
     dtype: torch.dtype,
     window: Sequence[int],

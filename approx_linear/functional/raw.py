@@ -24,7 +24,7 @@ def int_linear(
 ) -> Tensor:
     """The exact sums `out[..., m, n] = sum over k of multiplier(x[..., m, k], w[..., n, k])`.
 
-    Codes are int8 for a signed multiplier and uint8 for an unsigned one. Above 8 bits, any integer
+    Codes are int8 for a signed operand and uint8 for an unsigned one. Above 8 bits, any integer
     dtype will do. Leading dimensions broadcast.
     `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
     """
@@ -40,12 +40,15 @@ def int_linear(
     if out_dtype not in (torch.int32, torch.int64):
         raise ValueError(f"out_dtype is {out_dtype}; pass torch.int32 or torch.int64")
     if is_wide(m.bits):
-        x, w = _wide_codes(x, "x", m.bits[0], m.signed), _wide_codes(w, "w", m.bits[1], m.signed)
+        x, w = (
+            _wide_codes(x, "x", m.bits[0], m.signs[0]),
+            _wide_codes(w, "w", m.bits[1], m.signs[1]),
+        )
     else:
-        for codes, name, bits in ((x, "x", m.bits[0]), (w, "w", m.bits[1])):
+        for codes, name, bits, signed in zip((x, w), "xw", m.bits, m.signs, strict=True):
             # The operator refuses any other dtype.
             if bits < 8 and codes.dtype in (torch.int8, torch.uint8) and codes.numel():
-                check_codes(torch.stack(codes.aminmax()), name, bits, m.signed)
+                check_codes(torch.stack(codes.aminmax()), name, bits, signed)
 
     arguments = (None, None, *m._native(x.device), kernel_index(kernel), out_dtype)
     try:

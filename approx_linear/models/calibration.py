@@ -88,7 +88,7 @@ def _range(
     if method == "percentile":
         return statistics.percentile_range(percentile)
     m = layer.multiplier
-    return statistics.least_error_range(8 if m.is_float else m.bits[operand], m.signed)
+    return statistics.least_error_range(8 if m.is_float else m.bits[operand], m.signs[operand])
 
 
 def freeze(model: Model) -> Model:

@@ -12,7 +12,14 @@ from torch import Tensor
 from approx_linear import _C
 from approx_linear.multipliers import files, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
-from approx_linear.multipliers.codes import as_operands, check_bits, check_signed
+from approx_linear.multipliers.circuit_state import read_circuit, write_circuit
+from approx_linear.multipliers.codes import (
+    Signs,
+    as_operands,
+    check_bits,
+    check_signs,
+    describe_operands,
+)
 from approx_linear.multipliers.floats import MantissaTable, format_name
 from approx_linear.multipliers.gradients import Tables, check_has_table, own_tables
 from approx_linear.multipliers.metrics import Metrics
@@ -20,7 +27,7 @@ from approx_linear.multipliers.table import Table
 
 COSTS = ("power_mw", "area_um2", "delay_ns")
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 _SWAPPED = " (swapped)"
 
 
@@ -55,7 +62,7 @@ class Multiplier:
     @staticmethod
     def from_table(
         table: Any,
-        signed: bool,
+        signed: bool | Signs,
         *,
         name: str | None = None,
         power_mw: float | None = None,
@@ -65,16 +72,17 @@ class Multiplier:
         """The multiplier whose products are `table[x, w]`: a tensor, an array or nested lists.
 
         Both indices are bit patterns, so row 255 of a signed 8-bit table is the activation -1. The
-        table's shape gives the two widths. Any int32 is allowed as a product.
+        table's shape gives the two widths. Any int32 is allowed as a product. `signed` is one
+        flag for both operands, or (activation, weight).
         """
-        circuit = Table(table, check_signed(signed))
+        circuit = Table(table, check_signs(signed))
         return Multiplier(circuit, name or "", power_mw, area_um2, delay_ns)
 
     @staticmethod
     def from_function(
         function: Callable[[Tensor, Tensor], Any],
         bits: int | tuple[int, int] = 8,
-        signed: bool = True,
+        signed: bool | Signs = True,
         *,
         name: str | None = None,
         power_mw: float | None = None,
@@ -84,11 +92,11 @@ class Multiplier:
         """The multiplier whose products are `function(x, w)`.
 
         The function is called once, on two int64 tensors that hold every pair of operand values.
-        `bits` is one width for both operands, or (activation bits, weight bits).
+        `bits` and `signed` are each one value for both operands, or (activation, weight).
         """
         if not callable(function):
             raise TypeError(f"function is a {type(function).__name__}; pass a function of (x, w)")
-        circuit = Table.from_function(function, check_bits(bits), check_signed(signed))
+        circuit = Table.from_function(function, check_bits(bits), check_signs(signed))
         return Multiplier(circuit, name or "", power_mw, area_um2, delay_ns)
 
     @staticmethod
@@ -112,7 +120,13 @@ class Multiplier:
 
     @property
     def signed(self) -> bool:
+        """Whether either operand is signed."""
         return self._circuit.signed
+
+    @property
+    def signs(self) -> Signs:
+        """Whether the activation is signed, and whether the weight is."""
+        return self._circuit.signs
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -227,14 +241,21 @@ class Multiplier:
     def __repr__(self) -> str:
         if self.is_float:
             return f"Multiplier({self.name!r}, float)"
-        sign = "signed" if self.signed else "unsigned"
-        return f"Multiplier({self.name!r}, {sign} {self.bits[0]}x{self.bits[1]})"
+        return f"Multiplier({self.name!r}, {describe_operands(self.bits, self.signs)})"
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Multiplier":
         return self
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        return _PICKLE_VERSION, vars(self)
+        """Plain data that names no class of ours. `map_location` would move tensors, not arrays."""
+        circuit, tensors = write_circuit(self._circuit)
+        return _PICKLE_VERSION, {
+            "name": self.name,
+            **{cost: getattr(self, cost) for cost in COSTS},
+            "circuit": circuit,
+            "arrays": {key: tensor.numpy() for key, tensor in tensors.items()},
+            "gradients": self._gradients and [table.numpy() for table in self._gradients],
+        }
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         version, fields = state
@@ -243,6 +264,12 @@ class Multiplier:
                 f"this multiplier was pickled in format {version}, and this release reads up to "
                 f"format {_PICKLE_VERSION}; upgrade approx_linear"
             )
+        if version >= 2:  # Format 1 holds the attributes themselves.
+            tensors = {key: torch.from_numpy(array) for key, array in fields["arrays"].items()}
+            gradients = fields["gradients"] and tuple(map(torch.from_numpy, fields["gradients"]))
+            circuit = read_circuit(fields["circuit"], tensors)
+            fields = {key: fields[key] for key in ("name", *COSTS)}
+            fields |= {"_circuit": circuit, "_gradients": gradients}
         vars(self).update(fields)
 
 

@@ -1,4 +1,4 @@
-"""The built-in multipliers and their names. The formulas are in csrc/core/formulas.h."""
+"""The built-in multipliers and their names. The formulas are in csrc/multiplier/formulas.h."""
 
 import os
 import re
@@ -12,13 +12,15 @@ from approx_linear._C import Formula, FormulaKind
 from approx_linear.multipliers import files
 from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
-from approx_linear.multipliers.codes import all_pairs, is_wide
+from approx_linear.multipliers.codes import Signs, all_pairs, is_wide
 from approx_linear.multipliers.floats import FORMATS, FloatFormula, Format, format_name
 from approx_linear.multipliers.options import Options, suggest
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import LEAST_DRUM_K, WideFormula
 
 MultiplierLike: TypeAlias = Multiplier | str | os.PathLike[str]
+
+_EXACT_INTEGER = re.compile(r"exact_(u?)int(\d+)(?:x(u?)int(\d+))?")
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ def multiplier(name: MultiplierLike) -> Multiplier:
     A Multiplier passes through.
 
     Parameters follow a colon as `key=value`, separated by commas. Every integer built-in takes
-    `bits` (`8`, or `8x4` for activation and weight) and `signed`, and is signed 8 x 8 by default.
-    Those on floats take `format`, `mantissa` and `subnormals`.
+    `bits` (`8`, or `8x4` for activation and weight) and `signed` (`false`, or `(false,true)`), and
+    is signed 8 x 8 by default. Those on floats take `format`, `mantissa` and `subnormals`.
     """
     if isinstance(name, Multiplier):
         return name
@@ -57,10 +59,16 @@ def builtin_name(m: Multiplier) -> str | None:
     return built.name if built == m else None
 
 
+def exact_name(bits: tuple[int, int], signs: Signs) -> str:
+    """The name of the exact multiplier on such operands, as in "exact_uint8xint4"."""
+    operands = (f"{'' if signed else 'u'}int{b}" for b, signed in zip(bits, signs, strict=True))
+    return f"exact_{'x'.join(dict.fromkeys(operands))}"
+
+
 def _is_path(text: str) -> bool:
     """A built-in's name has neither a dot nor a slash before its colon, and hides a file's."""
     family = text.partition(":")[0].strip().lower()
-    if family in BUILTINS or re.fullmatch(r"exact_u?int\d+", family):
+    if family in BUILTINS or _EXACT_INTEGER.fullmatch(family):
         return False
     return "." in family or os.sep in family or Path(text).is_file()
 
@@ -69,8 +77,11 @@ def _is_path(text: str) -> bool:
 def _from_name(text: str) -> Multiplier:
     name = "".join(text.lower().split())
     family, _, parameters = name.partition(":")
-    if alias := re.fullmatch(r"exact_(u?)int(\d+)", family):
-        family, parameters = "exact", f"bits={alias[2]},signed={not alias[1]},{parameters}".lower()
+    if alias := _EXACT_INTEGER.fullmatch(family):
+        x, w = alias.group(1, 2), alias.group(3, 4) if alias[4] else alias.group(1, 2)
+        bits = "x".join(dict.fromkeys((x[1], w[1])))
+        operands = f"bits={bits},signed=({not x[0]},{not w[0]})".lower()
+        family, parameters = "exact", f"{operands},{parameters}"
     if family not in BUILTINS:
         known = [*BUILTINS, "exact_int8", "exact_uint8"]
         raise ValueError(
@@ -89,12 +100,12 @@ def _integer(
     """Builds a formula whose own parameters are read by `parameters(options, x_bits, w_bits)`."""
 
     def build(options: Options) -> Multiplier:
-        bits, signed = options.bits(), options.flag("signed", default=True)
+        bits, signs = options.bits(), options.signs()
         own = parameters(options, *bits) if parameters else {}
         if is_wide(bits):
-            return Multiplier(WideFormula(kind.name, bits, signed, own), options.name)
-        formula = Formula(kind, signed, *bits, **own)
-        return Multiplier(Table(formula(*all_pairs(bits, signed)), signed), options.name)
+            return Multiplier(WideFormula(kind.name, bits, signs, own), options.name)
+        formula = Formula(kind, bits, signs, **own)
+        return Multiplier(Table(formula(*all_pairs(bits, signs)), signs), options.name)
 
     return build
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +10,26 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear import _C
+from approx_linear.multipliers.codes import Signs
 from approx_linear.multipliers.metrics import Metrics
 
-Native = tuple[Tensor, tuple[int, ...]]
+Native = tuple[Tensor, str]
 """A multiplier as the operators take it: bytes on the device, and a spec that describes them."""
 
 
 class Circuit(ABC):
     """The products of a multiplier, apart from its name and costs. It never changes."""
 
-    signed: bool
+    signs: Signs
     bits: tuple[int, int]
     is_float: bool
 
     def __init__(self) -> None:
         self.placed: dict[torch.device, Native] = {}
+
+    @property
+    def signed(self) -> bool:
+        return any(self.signs)
 
     @property
     @abstractmethod
@@ -45,20 +49,15 @@ class Circuit(ABC):
     def swapped(self) -> "Circuit": ...
 
     @abstractmethod
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
         """The bytes and the spec that the kernels read."""
-
-    @abstractmethod
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The constructor and its arguments, so that a pickle holds nothing cached."""
 
     def make_ready(self, native: Native) -> None:  # noqa: B027
         """Loads whatever else the kernels need on the device that `native` is on."""
 
     @cached_property
-    def prepared(self) -> tuple[NDArray[np.uint8], tuple[int, ...]]:
-        data, spec = self.prepare()
-        return data, tuple(spec)
+    def prepared(self) -> tuple[NDArray[np.uint8], str]:
+        return self.prepare()
 
     def place(self, device: torch.device) -> Native:
         if device.type == "cuda" and device.index is None:
@@ -76,7 +75,7 @@ class Circuit(ABC):
 class ExactFloat(Circuit):
     """Ordinary multiplication, in whichever floating-point format the operands have."""
 
-    signed = True
+    signs = (True, True)
     bits = (32, 32)
     is_float = True
     fingerprint = "exact"
@@ -95,8 +94,5 @@ class ExactFloat(Circuit):
     def swapped(self) -> Circuit:
         return self
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
-        return _C.prepare_exact()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExactFloat, ()
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
+        return np.empty(0, np.uint8), _C.EXACT_SPEC

@@ -1,6 +1,6 @@
 """Integer operands: their widths, their ranges and the order in which a table lists them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ MIN_BITS = 2
 MAX_BITS = 16
 MAX_TABLE_BITS = 24
 """The most that the widths of a table's two operands add up to."""
+
+Signs: TypeAlias = tuple[bool, bool]
+"""Whether the activation is signed, and whether the weight is."""
 
 _SAMPLE_SIZE = 1 << 20
 
@@ -45,6 +48,27 @@ def check_signed(signed: object) -> bool:
     return bool(signed)
 
 
+def check_signs(signed: object) -> Signs:
+    """The signs of activation and weight, given as one flag or as a pair."""
+    pair = tuple(signed) if isinstance(signed, tuple | list) else (signed, signed)
+    if len(pair) != 2 or not all(isinstance(flag, bool | np.bool_) for flag in pair):
+        raise TypeError(
+            f"signed is {signed!r}; pass True or False, or a pair of them for activation and weight"
+        )
+    return bool(pair[0]), bool(pair[1])
+
+
+def signed_argument(signs: Signs) -> bool | Signs:
+    """The shortest `signed=` that gives these signs. It is also how files store them."""
+    return signs[0] if signs[0] == signs[1] else signs
+
+
+def describe_operands(bits: tuple[int, int], signs: Signs) -> str:
+    """Such as "signed 8x4", or "unsigned x signed 8x8"."""
+    words = dict.fromkeys("signed" if signed else "unsigned" for signed in signs)
+    return f"{' x '.join(words)} {bits[0]}x{bits[1]}"
+
+
 def code_range(bits: int, signed: bool) -> tuple[int, int]:
     """The least and the greatest code."""
     least = -(1 << (bits - 1)) if signed else 0
@@ -57,18 +81,20 @@ def all_codes(bits: int, signed: bool) -> NDArray[np.int64]:
     return patterns - ((patterns >> (bits - 1)) << bits) if signed else patterns
 
 
-def all_pairs(bits: tuple[int, int], signed: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def all_pairs(
+    bits: tuple[int, int], signed: bool | Signs
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The activation and the weight of every cell of a table."""
-    x, w = np.meshgrid(all_codes(bits[0], signed), all_codes(bits[1], signed), indexing="ij")
+    x, w = np.meshgrid(*map(all_codes, bits, check_signs(signed)), indexing="ij")
     return x, w
 
 
 def sample_pairs(
-    bits: tuple[int, int], signed: bool
+    bits: tuple[int, int], signed: bool | Signs
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Uniform pairs of codes, the same in every process and with every NumPy."""
     generator = np.random.RandomState(0)
-    ranges = (code_range(width, signed) for width in bits)
+    ranges = map(code_range, bits, check_signs(signed))
     x, w = (generator.randint(low, high + 1, _SAMPLE_SIZE, np.int64) for low, high in ranges)
     return x, w
 

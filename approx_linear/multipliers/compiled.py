@@ -17,10 +17,13 @@ from approx_linear import _C
 from approx_linear.multipliers.circuit import Circuit, Native
 from approx_linear.multipliers.codes import (
     MAX_TABLE_BITS,
+    Signs,
     all_pairs,
     check_codes,
+    check_signs,
     check_table_bits,
     sample_pairs,
+    signed_argument,
     telling_codes,
 )
 from approx_linear.multipliers.floats import FORMATS, FloatCircuit, Format
@@ -54,15 +57,19 @@ class Model:
     call: str
     """A C expression for the product of the operands `x` and `w`."""
     bits: tuple[int, int] = (0, 0)
-    signed: bool = True
+    signed: bool | Signs = True
     largest: int = 0
     """No product has a greater magnitude."""
     format: str | None = None
     """That of the operands if they are floats. The three fields above are for integers."""
 
+    @property
+    def signs(self) -> Signs:
+        return check_signs(self.signed)
+
     @cached_property
     def digest(self) -> str:
-        reading = f"{self.call} {self.bits} {self.signed} {self.format}"
+        reading = f"{self.call} {self.bits} {signed_argument(self.signs)} {self.format}"
         return cache.digest(" ".join(self.function.own_text.split()), reading)
 
 
@@ -89,7 +96,7 @@ def restore(digest: str, name: str, wrappers: list[str]) -> "Compiled":
             f"the stored multiplier is the model {name!r}, and stored multipliers hold no code; "
             "first call approx_linear.load on the same source, with the same arguments"
         )
-    if _models[digest].signed and "sign_magnitude" in wrappers:
+    if any(_models[digest].signs) and "sign_magnitude" in wrappers:
         raise damaged
     return _circuit(_models[digest], tuple(wrappers))
 
@@ -136,9 +143,6 @@ class Compiled(Circuit):
             _C.load_compiled_cuda(spec, image, kernels)
             torch.cuda.synchronize()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return restore, tuple(self.stored.values())
-
     @cached_property
     def _identity(self) -> str:
         return cache.digest(self.model.digest, *self.wrappers)
@@ -148,7 +152,7 @@ class Compiled(Circuit):
         return int(self._identity[:15], 16)
 
     @property
-    def _cpu_spec(self) -> tuple[int, ...]:
+    def _cpu_spec(self) -> str:
         cpu = torch.device("cpu")
         return (self.placed.get(cpu) or self.place(cpu))[1]
 
@@ -173,33 +177,35 @@ class CompiledInteger(Compiled):
     def __init__(self, model: Model, wrappers: tuple[str, ...]) -> None:
         super().__init__()
         self.model, self.wrappers = model, wrappers
-        self.bits = (model.bits[1], model.bits[0]) if "swapped" in wrappers else model.bits
-        self.signed = model.signed or "sign_magnitude" in wrappers
+        self.bits = model.bits
+        self.signs = (True, True) if "sign_magnitude" in wrappers else model.signs
+        if "swapped" in wrappers:
+            self.bits, self.signs = self.bits[::-1], self.signs[::-1]
 
     @cached_property
     def fingerprint(self) -> str:
         """No sample can show that two functions are equal, so the widest go by their source."""
         if sum(self.bits) > MAX_TABLE_BITS:
             return self._identity
-        return Table(self.table(), self.signed).fingerprint
+        return Table(self.table(), self.signs).fingerprint
 
     def multiply(self, x: Tensor, w: Tensor) -> Tensor:
-        x = check_codes(x, "x", self.bits[0], self.signed)
-        w = check_codes(w, "w", self.bits[1], self.signed)
+        x = check_codes(x, "x", self.bits[0], self.signs[0])
+        w = check_codes(w, "w", self.bits[1], self.signs[1])
         products = self._products(x.cpu().numpy(), w.cpu().numpy())
         return torch.as_tensor(products, device=w.device if x.is_cpu else x.device)
 
     def table(self) -> Tensor:
         check_table_bits(self.bits)
-        return torch.from_numpy(self._products(*all_pairs(self.bits, self.signed)))
+        return torch.from_numpy(self._products(*all_pairs(self.bits, self.signs)))
 
     def metrics(self) -> Metrics:
         pairs = sample_pairs if sum(self.bits) > MAX_TABLE_BITS else all_pairs
-        x, w = pairs(self.bits, self.signed)
+        x, w = pairs(self.bits, self.signs)
         return measure(self._products(x, w), x * w)
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
-        spec = _C.compiled_integer_spec(self._number, *self.bits, self.signed, self.model.largest)
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
+        spec = _C.compiled_integer_spec(self._number, self.bits, self.signs, self.model.largest)
         return np.empty(0, np.uint8), spec
 
     def make_ready(self, native: Native) -> None:
@@ -209,7 +215,10 @@ class CompiledInteger(Compiled):
 
     def _compare_with_cpu(self, native: Native) -> None:
         """Where C leaves a result undefined, the two compilers may give different ones."""
-        x, w = (telling_codes(bits, self.signed, _CHECKED_CODES) for bits in self.bits)
+        x, w = (
+            telling_codes(bits, signed, _CHECKED_CODES)
+            for bits, signed in zip(self.bits, self.signs, strict=True)
+        )
         rows, columns = (
             torch.from_numpy(codes.astype(np.int16)[:, None]).to(native[0].device)
             for codes in (x, w)
@@ -239,9 +248,16 @@ class CompiledFloat(Compiled, FloatCircuit):
     def fingerprint(self) -> str:
         return self._identity
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
+        """Subnormals reach the function, which decides what becomes of them."""
         kind = _C.FloatKind.__members__[self.format.name]
-        spec = _C.compiled_float_spec(self._number, kind, self.format.mantissa)
+        spec = _C.float_spec(
+            _C.FloatFamily.compiled,
+            kind,
+            self.format.mantissa,
+            subnormals=True,
+            number=self._number,
+        )
         return np.empty(0, np.uint8), spec
 
     def _products(self, x: NDArray[np.float32], w: NDArray[np.float32]) -> NDArray[np.float32]:

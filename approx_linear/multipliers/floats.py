@@ -1,4 +1,4 @@
-"""Approximate multipliers on floats. The formulas are in csrc/core/float_functors.h."""
+"""Approximate multipliers on floats. The formulas are in csrc/multiplier/float_functors.h."""
 
 import hashlib
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class Format:
 class FloatCircuit(Circuit):
     """A circuit that approximates the product of the mantissas."""
 
-    signed = True
+    signs = (True, True)
     is_float = True
 
     def __init__(self, format: Format) -> None:
@@ -104,7 +104,7 @@ class FloatCircuit(Circuit):
         x, w = self._significands()
         return measure(self._products(x, w), x.astype(np.float64) * w)
 
-    def _spec(self, family: _C.FloatFamily, offset: int = 0) -> list[int]:
+    def _spec(self, family: _C.FloatFamily, offset: int = 0) -> str:
         kind = _C.FloatKind.__members__[self.format.name]
         return _C.float_spec(family, kind, self.format.mantissa, self.format.subnormals, offset)
 
@@ -137,11 +137,8 @@ class FloatFormula(FloatCircuit):
     def swapped(self) -> Circuit:
         return self
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
         return np.empty(0, np.uint8), self._spec(self._family, self._offset)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FloatFormula, (self.kind, self.format)
 
 
 class MantissaTable(FloatCircuit):
@@ -154,15 +151,12 @@ class MantissaTable(FloatCircuit):
     def swapped(self) -> Circuit:
         return MantissaTable(self.entries.T, self.format.name, self.format.subnormals)
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
         """The kernels read a table over the full 7 bits."""
         step = _CARRY // len(self.entries)
         widened = (self.entries & _CARRY) + (self.entries % _CARRY) * step
         data = widened.repeat(step, 0).repeat(step, 1).astype(np.uint8).ravel()
         return data, self._spec(_C.FloatFamily.table)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MantissaTable, (self.entries, self.format.name, self.format.subnormals)
 
 
 def _check_entries(table: Any) -> NDArray[np.uint8]:

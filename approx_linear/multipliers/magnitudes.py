@@ -1,7 +1,6 @@
 """A wide unsigned built-in behind sign-and-magnitude logic."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
@@ -38,9 +37,6 @@ class SignMagnitudeArray(CompiledInteger):
 
     def swapped(self) -> Circuit:
         return SignMagnitudeArray(self.core.swapped())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SignMagnitudeArray, (self.core,)
 
 
 def _kept_products(core: WideFormula) -> str:

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from approx_linear.multipliers.codes import check_bits
+from approx_linear.multipliers.codes import Signs, check_bits
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -22,7 +22,7 @@ class Options:
         self.name = name
         self._given: dict[str, str] = {}
         self._asked: list[str] = []
-        for item in filter(None, parameters.split(",")):
+        for item in filter(None, re.split(r",(?![^(]*\))", parameters)):
             key, _, value = item.partition("=")
             if not key or not value:
                 raise ValueError(f"{name!r} holds {item!r}; write key=value, as in 'drum:k=4'")
@@ -54,6 +54,14 @@ class Options:
         if match is None:
             raise self._refuse("bits", "one width, such as 8, or two, such as 8x4")
         return check_bits((int(match[1]), int(match[2])) if match[2] else int(match[1]))
+
+    def signs(self) -> Signs:
+        text = self._take("signed", "true")
+        pair = re.fullmatch(r"\((\w+),(\w+)\)", text)
+        words = pair.groups() if pair else (text, text)
+        if not all(word in _FLAGS for word in words):
+            raise self._refuse("signed", "true or false, or a pair of them such as (false,true)")
+        return _FLAGS[words[0]], _FLAGS[words[1]]
 
     def finish(self) -> None:
         for key in self._given:

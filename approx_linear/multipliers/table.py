@@ -15,10 +15,13 @@ from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.codes import (
     MAX_BITS,
     MIN_BITS,
+    Signs,
     all_pairs,
     check_codes,
+    check_signs,
     check_table_bits,
     is_wide,
+    signed_argument,
 )
 from approx_linear.multipliers.metrics import Metrics, measure
 
@@ -31,16 +34,16 @@ class Table(Circuit):
 
     is_float = False
 
-    def __init__(self, products: Any, signed: bool) -> None:
+    def __init__(self, products: Any, signed: bool | Signs) -> None:
         super().__init__()
         self.products = _check_products(products)
-        self.signed = signed
+        self.signs = check_signs(signed)
         rows, columns = self.products.shape
         self.bits = (rows.bit_length() - 1, columns.bit_length() - 1)
 
     @staticmethod
     def from_function(
-        function: Callable[[Tensor, Tensor], Any], bits: tuple[int, int], signed: bool
+        function: Callable[[Tensor, Tensor], Any], bits: tuple[int, int], signed: bool | Signs
     ) -> "Table":
         check_table_bits(bits)
         x, w = map(torch.from_numpy, all_pairs(bits, signed))
@@ -62,12 +65,12 @@ class Table(Circuit):
 
     @cached_property
     def fingerprint(self) -> str:
-        header = f"{self.signed} {self.bits}".encode()
+        header = f"{signed_argument(self.signs)} {self.bits}".encode()
         return hashlib.sha256(header + self.products.astype("<i4").tobytes()).hexdigest()
 
     def multiply(self, x: Tensor, w: Tensor) -> Tensor:
-        x = check_codes(x, "x", self.bits[0], self.signed)
-        w = check_codes(w, "w", self.bits[1], self.signed)
+        x = check_codes(x, "x", self.bits[0], self.signs[0])
+        w = check_codes(w, "w", self.bits[1], self.signs[1])
         rows, columns = self.products.shape
         cells = (x % rows) * columns + w % columns
         if is_wide(self.bits):
@@ -78,20 +81,17 @@ class Table(Circuit):
         return torch.from_numpy(self.products.astype(np.int64))
 
     def metrics(self) -> Metrics:
-        x, w = all_pairs(self.bits, self.signed)
+        x, w = all_pairs(self.bits, self.signs)
         return measure(self.products, x * w)
 
     def swapped(self) -> Circuit:
-        return Table(self.products.T, self.signed)
+        return Table(self.products.T, self.signs[::-1])
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
         if is_wide(self.bits):
-            spec = _C.wide_table_spec(self.products, self.signed)
+            spec = _C.wide_table_spec(self.products, self.signs)
             return self.products.flatten().view(np.uint8), spec
-        return _C.prepare_table(self.products, self.signed)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.products, self.signed)
+        return _C.prepare_table(self.products, self.signs)
 
 
 def _check_products(table: Any) -> NDArray[np.int32]:

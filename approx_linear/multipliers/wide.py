@@ -2,7 +2,6 @@
 
 import hashlib
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +12,14 @@ from approx_linear import _C
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.codes import (
     MAX_TABLE_BITS,
+    Signs,
     all_codes,
     check_codes,
+    check_signs,
     check_table_bits,
     is_wide,
     sample_pairs,
+    signed_argument,
 )
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.table import Table
@@ -32,15 +34,18 @@ class WideFormula(Circuit):
     is_float = False
 
     def __init__(
-        self, kind: str, bits: tuple[int, int], signed: bool, parameters: dict[str, int]
+        self, kind: str, bits: tuple[int, int], signed: bool | Signs, parameters: dict[str, int]
     ) -> None:
         super().__init__()
-        self.kind, self.bits, self.signed, self.parameters = kind, bits, signed, parameters
+        self.kind, self.bits, self.parameters = kind, bits, parameters
+        self.signs = check_signs(signed)
         unknown = ValueError(
             f"no wide built-in is {kind!r} with {bits} bits and {parameters!r}; save it again"
         )
         try:
-            self.formula = _C.Formula(_C.FormulaKind.__members__[kind], signed, *bits, **parameters)
+            self.formula = _C.Formula(
+                _C.FormulaKind.__members__[kind], bits, self.signs, **parameters
+            )
             self._spec = _C.formula_spec(self.formula)
         except (TypeError, ValueError):
             raise unknown from None
@@ -54,15 +59,15 @@ class WideFormula(Circuit):
     @cached_property
     def fingerprint(self) -> str:
         if sum(self.bits) <= MAX_TABLE_BITS:
-            return Table(self.table(), self.signed).fingerprint
+            return Table(self.table(), self.signs).fingerprint
         # Formulas that differ at all do so on far more than one pair in the sample's size.
-        products = self.formula(*sample_pairs(self.bits, self.signed))
-        header = f"formula {self.signed} {self.bits}".encode()
+        products = self.formula(*sample_pairs(self.bits, self.signs))
+        header = f"formula {signed_argument(self.signs)} {self.bits}".encode()
         return hashlib.sha256(header + products.astype("<i8").tobytes()).hexdigest()
 
     def multiply(self, x: Tensor, w: Tensor) -> Tensor:
-        x = check_codes(x, "x", self.bits[0], self.signed)
-        w = check_codes(w, "w", self.bits[1], self.signed)
+        x = check_codes(x, "x", self.bits[0], self.signs[0])
+        w = check_codes(w, "w", self.bits[1], self.signs[1])
         products = self.formula(x.cpu().numpy(), w.cpu().numpy())
         return torch.as_tensor(products, device=w.device if x.is_cpu else x.device)
 
@@ -72,18 +77,17 @@ class WideFormula(Circuit):
 
     def metrics(self) -> Metrics:
         is_small = sum(self.bits) <= MAX_TABLE_BITS
-        x, w = self._every_pair() if is_small else sample_pairs(self.bits, self.signed)
+        x, w = self._every_pair() if is_small else sample_pairs(self.bits, self.signs)
         return measure(self.formula(x, w), x * w)
 
     def swapped(self) -> "WideFormula":
         kind = _SWAPPED_KINDS.get(self.kind, self.kind)
-        return WideFormula(kind, (self.bits[1], self.bits[0]), self.signed, self.parameters)
+        return WideFormula(kind, (self.bits[1], self.bits[0]), self.signs[::-1], self.parameters)
 
-    def prepare(self) -> tuple[NDArray[np.uint8], list[int]]:
+    def prepare(self) -> tuple[NDArray[np.uint8], str]:
         return np.empty(0, np.uint8), self._spec
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WideFormula, (self.kind, self.bits, self.signed, self.parameters)
-
     def _every_pair(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        return all_codes(self.bits[0], self.signed)[:, None], all_codes(self.bits[1], self.signed)
+        return all_codes(self.bits[0], self.signs[0])[:, None], all_codes(
+            self.bits[1], self.signs[1]
+        )

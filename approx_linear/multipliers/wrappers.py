@@ -14,7 +14,7 @@ from approx_linear.multipliers.wide import WideFormula
 def sign_magnitude(circuit: Circuit, gradients: Tables | None) -> tuple[Circuit, Tables | None]:
     if circuit.signed:
         raise ValueError(
-            "this multiplier is signed already; sign_magnitude wraps an unsigned integer one"
+            "this multiplier is signed already; sign_magnitude wraps one on two unsigned operands"
         )
     if isinstance(circuit, Compiled):
         return circuit.wrapped("sign_magnitude"), None
@@ -43,4 +43,4 @@ def skip_zeros(circuit: Circuit, gradients: Tables | None) -> tuple[Circuit, Tab
         d_x, d_w = (table.clone() for table in gradients)
         d_x[:, 0] = d_w[0] = 0
         gradients = d_x, d_w
-    return Table(products, circuit.signed), gradients
+    return Table(products, circuit.signs), gradients

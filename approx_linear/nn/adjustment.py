@@ -35,7 +35,7 @@ class Adjustment:
         circuit, tables = m._circuit, m._gradients
         if self.weight_map is not None:
             columns = _columns(self.weight_map, m)
-            circuit = Table(m.table()[:, columns], m.signed)
+            circuit = Table(m.table()[:, columns], m.signs)
             tables = tables and (tables[0][:, columns], tables[1][:, columns])
         if circuit is multiplier._circuit:
             return m
@@ -77,4 +77,4 @@ def _columns(weight_map: Tensor, m: Multiplier) -> Tensor:
             f"the weight map has shape {list(weight_map.shape)}; give one code for each of the "
             f"{count} weight codes of {m.name!r}"
         )
-    return check_codes(weight_map, "the weight map", m.bits[1], m.signed) % count
+    return check_codes(weight_map, "the weight map", m.bits[1], m.signs[1]) % count

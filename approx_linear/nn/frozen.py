@@ -40,7 +40,7 @@ def encode_weight(values: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     ranges = weight_ranges(options, values)
     try:
         m = options.multiplier
-        codes = operators.quantize(values, ranges, m.bits[1], m.signed)
+        codes = operators.quantize(values, ranges, m.bits[1], m.signs[1])
         if is_wide(m.bits):
             codes = codes.to(torch.int16)
     except RuntimeError as error:
@@ -53,4 +53,4 @@ def encode_weight(values: Tensor, options: Options) -> tuple[Tensor, Tensor]:
 
 def _quantiser(options: Options) -> tuple[bool, bool, int, bool, bool]:
     m = options.multiplier
-    return m.is_float, is_wide(m.bits), m.bits[1], m.signed, options.per_channel
+    return m.is_float, is_wide(m.bits), m.bits[1], m.signs[1], options.per_channel

@@ -1,4 +1,4 @@
-// Follows a model, and makes it a functor (see csrc/core/functor.h) and a warm-up kernel.
+// Follows a model, and makes it a functor (see csrc/multiplier/functor.h) and a warm-up kernel.
 namespace approx {
 
 template <class Operands>

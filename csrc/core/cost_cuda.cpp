@@ -16,7 +16,7 @@ constexpr double kByte = 0.0829;  // of device memory
 constexpr double kClear = 3670;
 constexpr double kAddedByte = 0.0422;  // of sums that a split adds atomically
 constexpr double kFinishedByte = 0.118;
-constexpr double kSummedCode = 0.121;  // of the line sums
+constexpr double kSummedCode = 0.121;  // of the row sums
 constexpr double kSummedOffset = 0.0383;
 constexpr double kPackedCode = 0.165;  // that is laid out anew
 
@@ -66,7 +66,7 @@ class Cost {
     const double main = plan_.kernel == Kernel::Reduce  ? reduce()
                         : plan_.kernel == Kernel::Panel ? panel()
                                                         : factored(plan_.tile, plan_.splits);
-    return kLaunch + main + line_sums() + accumulation();
+    return kLaunch + main + row_sums() + accumulation();
   }
 
  private:
@@ -78,13 +78,13 @@ class Cost {
     return is_free ? 0 : kLaunch + each(codes(rows_) / real(shape_.taps)) * kPackedCode;
   }
 
-  double line_sums() const {
+  double row_sums() const {
     const Scratch scratch(shape_, spec_, plan_);
     if (!scratch.row_sums && !scratch.column_sums) return 0;
     const FactorSpec* factors = factors_of(plan_, spec_);
     const FactorSpec offsets = factors ? *factors : FactorSpec{};
-    const auto side = [&](bool wanted, int64_t lines, int64_t has_offset) {
-      return wanted ? each(codes(lines)) * (kSummedCode + real(has_offset) * kSummedOffset) : 0;
+    const auto side = [&](bool wanted, int64_t lines, bool has_offset) {
+      return wanted ? each(codes(lines)) * (kSummedCode + (has_offset ? kSummedOffset : 0)) : 0;
     };
     return kLaunch + side(scratch.row_sums, shape_.rows, offsets.has_x_offset) +
            side(scratch.column_sums, shape_.columns, offsets.has_w_offset);
@@ -92,7 +92,7 @@ class Cost {
 
   double accumulation() const {
     const Scratch scratch(shape_, spec_, plan_);
-    const double bytes = each(outputs_) * (shape_.is_wide ? 8 : 4);
+    const double bytes = each(outputs_) * (shape_.has_int64_sums ? 8 : 4);
     const bool clears = plan_.splits > 1 && !plan_.residual;
     return (scratch.accumulates ? bytes * kAddedByte * plan_.splits : 0) +
            (clears ? kClear + bytes * kByte : 0) +
@@ -105,7 +105,7 @@ class Cost {
     const double work = each(outputs_) * (real(round_up(vectors, 16)) * vector + kReduceOutput);
     const double latency = real(ceil_div(vectors, 128 * plan_.tile)) * kReduceRound;
     const double once = std::max(work, latency);
-    return plan_.shared_table ? real(spec_.planes) * (once + kReduceTable) : once;
+    return plan_.shared_table ? real(spec_.table.planes) * (once + kReduceTable) : once;
   }
 
   double direct() const {
@@ -150,7 +150,7 @@ class Cost {
     const int64_t tiles = shape_.groups * ceil_div(rows_, plan_.tile) * ceil_div(columns_, columns);
     const double waves = real(ceil_div(tiles * plan_.splits, processors_));
     const double once = waves * block + (plan_.splits > 1 ? waves : 1) * kPanelTable;
-    if (!plan_.residual) return packing() + once * real(spec_.planes);
+    if (!plan_.residual) return packing() + once * real(spec_.table.planes);
     return packing() + once + kLaunch + factored(residual_tile(shape_, plan_), 1);
   }
 

@@ -1,18 +1,19 @@
 // From a raw sum to an element of the output: zero points, scales and bias.
 //
-// Rows and columns are both "lines" and the arithmetic is symmetric in them, so a kernel may swap
-// its operands. Sum is uint32_t when the result is known to fit 32 bits, where wrapping on the way
-// does no harm, and int64_t otherwise. Float multipliers sum in float or double.
+// A column of the output is a row of the weights, and the arithmetic is symmetric in the two
+// operands' rows, so a kernel may swap them. Sum is uint32_t when the result is known to fit 32
+// bits, where wrapping on the way does no harm, and int64_t otherwise. Float multipliers sum in
+// float or double.
 #pragma once
 
 #include "core/geometry.h"
 
 namespace approx {
 
-// Sums over the codes of one line. Absent when nothing needs them.
-struct LineSums {
-  int64_t codes;    // meets the other side's zero point
-  int64_t offsets;  // the part of a factored table that depends on this operand alone
+// Sums over the codes of one row. Absent when nothing needs them.
+struct RowSums {
+  int64_t code_sum;      // meets the other side's zero point
+  int64_t table_offset;  // the part of a factored table that depends on this operand alone
 };
 
 template <class Sum>
@@ -43,28 +44,29 @@ struct SumTraits<double> {
   static constexpr bool kIsFloat = true;
 };
 
-// All that one row or column adds to its outputs. Kernels find it once and use it many times.
+// All that one row of an operand adds to its outputs. Kernels find it once and use it many times.
 template <class Sum>
-struct alignas(16) Line {
+struct alignas(16) RowParams {
   int64_t index;  // into the output
-  Sum extra, zero, codes;
+  Sum table_offset, zero_point, code_sum;
   float scale;
   typename SumTraits<Sum>::Real bias;
 };
 
-// The rows or the columns.
-struct Side {
+// One operand as the epilogue sees it: the rows of the output, or its columns.
+struct OperandParams {
   int count = 0;
-  Divisor per_image;  // lines that share a range: the output pixels of a convolution
+  Divisor per_image;  // rows that share a range: the output pixels of a convolution
   int64_t group_stride = 0, image_stride = 0, pixel_stride = 0;  // in the output
   Ranges ranges;
   CodeFormat format;
+  bool has_zero_point = false;
   const void* bias = nullptr;
   Dtype bias_dtype = Dtype::Float32;
   int64_t bias_group_stride = 0;
-  int64_t depth = 0;               // K on one side and 0 on the other, for K * z_x * z_w
-  int64_t constant = 0;            // added to every sum; a kernel's wrapper sets it
-  const LineSums* sums = nullptr;  // [group][count]; a kernel's wrapper sets it
+  int64_t depth = 0;              // K on one side and 0 on the other, for K * z_x * z_w
+  int64_t constant = 0;           // added to every sum; a kernel's wrapper sets it
+  const RowSums* sums = nullptr;  // [group][count]; a kernel's wrapper sets it
 
   AL_HOST_DEVICE int64_t stride() const {
     return per_image.value() > 1 ? pixel_stride : image_stride;
@@ -76,47 +78,48 @@ struct Side {
   }
 
   template <class Sum>
-  AL_HOST_DEVICE Line<Sum> line(int group, int i, LineSums totals) const {
+  AL_HOST_DEVICE RowParams<Sum> params(int group, int i, RowSums totals) const {
     using Real = typename SumTraits<Sum>::Real;
-    Line<Sum> line{};
-    line.index = index(group, i);
+    RowParams<Sum> row{};
+    row.index = index(group, i);
     // Adding -0 changes no value, not even a zero's sign.
-    line.bias = bias ? load_real<Real>(bias, bias_dtype, group * bias_group_stride + i) : -Real{0};
+    row.bias = bias ? load_real<Real>(bias, bias_dtype, group * bias_group_stride + i) : -Real{0};
     if constexpr (!SumTraits<Sum>::kIsFloat) {
       if (ranges.data) {
         const Quantiser quantiser(*ranges.at(group, per_image.divide(i).quotient), format);
-        line.scale = quantiser.scale;
-        line.zero = static_cast<Sum>(static_cast<int>(quantiser.zero));
+        row.scale = quantiser.scale;
+        row.zero_point = static_cast<Sum>(static_cast<int>(quantiser.zero));
       }
-      line.extra = static_cast<Sum>(totals.offsets + constant);
-      line.codes = static_cast<Sum>(totals.codes) - static_cast<Sum>(depth) * line.zero;
+      row.table_offset = static_cast<Sum>(totals.table_offset + constant);
+      row.code_sum = static_cast<Sum>(totals.code_sum) - static_cast<Sum>(depth) * row.zero_point;
     }
-    return line;
+    return row;
   }
 
-  AL_HOST_DEVICE LineSums totals(int group, int i) const {
-    return sums ? sums[int64_t{group} * count + i] : LineSums{};
+  AL_HOST_DEVICE RowSums totals(int group, int i) const {
+    return sums ? sums[int64_t{group} * count + i] : RowSums{};
   }
 
   template <class Sum>
-  AL_HOST_DEVICE Line<Sum> line(int group, int i) const {
-    return line<Sum>(group, i, totals(group, i));
+  AL_HOST_DEVICE RowParams<Sum> params(int group, int i) const {
+    return params<Sum>(group, i, totals(group, i));
   }
 };
 
 // The raw sum, for an integer output.
 template <class Sum>
-AL_HOST_DEVICE auto raw_output(Sum sum, const Line<Sum>& a, const Line<Sum>& b) {
-  return SumTraits<Sum>::widen(sum + a.extra + b.extra);
+AL_HOST_DEVICE auto raw_output(Sum sum, const RowParams<Sum>& a, const RowParams<Sum>& b) {
+  return SumTraits<Sum>::widen(sum + a.table_offset + b.table_offset);
 }
 
 // The layer's value, for a floating-point output.
 template <class Sum>
-AL_HOST_DEVICE auto real_output(Sum sum, const Line<Sum>& a, const Line<Sum>& b) {
+AL_HOST_DEVICE auto real_output(Sum sum, const RowParams<Sum>& a, const RowParams<Sum>& b) {
   if constexpr (SumTraits<Sum>::kIsFloat) {
     return sum + (a.bias + b.bias);
   } else {
-    const Sum bracket = sum + a.extra + b.extra - a.zero * b.codes - b.zero * a.codes;
+    const Sum bracket = sum + a.table_offset + b.table_offset - a.zero_point * b.code_sum -
+                        b.zero_point * a.code_sum;
     return rounded_product(a.scale * b.scale, SumTraits<Sum>::to_real(bracket)) + (a.bias + b.bias);
   }
 }
@@ -124,16 +127,20 @@ AL_HOST_DEVICE auto real_output(Sum sum, const Line<Sum>& a, const Line<Sum>& b)
 struct Epilogue {
   void* out = nullptr;
   Dtype dtype = Dtype::Int32;  // an integer type takes raw sums
-  Side rows, columns;
+  OperandParams rows, columns;
 
-  // Calls visitor(store), where store(sum, line, line) writes one output. A loop inside the
+  AL_HOST_DEVICE bool has_zero_points() const {
+    return rows.has_zero_point || columns.has_zero_point;
+  }
+
+  // Calls visitor(store), where store(sum, row, column) writes one output. A loop inside the
   // visitor is thus free of the choice of dtype.
   template <class Sum, class Visitor>
   AL_HOST_DEVICE void with_store(const Visitor& visitor) const {
-    using Line = Line<Sum>;
+    using Row = RowParams<Sum>;
     if constexpr (!SumTraits<Sum>::kIsFloat) {
       const auto raw = [&](auto* typed) {
-        visitor([typed](Sum sum, const Line& a, const Line& b) {
+        visitor([typed](Sum sum, const Row& a, const Row& b) {
           typed[a.index + b.index] = static_cast<decltype(+*typed)>(raw_output(sum, a, b));
         });
       };
@@ -142,14 +149,14 @@ struct Epilogue {
     }
     visit_float(dtype, [&](auto type) {
       using Out = decltype(type);
-      visitor([typed = static_cast<Out*>(out)](Sum sum, const Line& a, const Line& b) {
+      visitor([typed = static_cast<Out*>(out)](Sum sum, const Row& a, const Row& b) {
         typed[a.index + b.index] = static_cast<Out>(real_output(sum, a, b));
       });
     });
   }
 
   template <class Sum>
-  AL_HOST_DEVICE void store(Sum sum, const Line<Sum>& a, const Line<Sum>& b) const {
+  AL_HOST_DEVICE void store(Sum sum, const RowParams<Sum>& a, const RowParams<Sum>& b) const {
     with_store<Sum>([&](const auto& store) { store(sum, a, b); });
   }
 };

@@ -52,6 +52,7 @@ struct Source {
   CodeFormat format;
   FloatFormat rounding{};  // exists when the values are rounded to a multiplier's format
 
+  AL_HOST_DEVICE bool has_zero_point() const { return ranges.data && !format.is_signed; }
   AL_HOST_DEVICE bool needs_quantising() const { return ranges.data && is_float(dtype); }
 
   // The index of channel 0 of a pixel of the padded image, or -1 in the padding.
@@ -82,9 +83,9 @@ struct Codes {
 struct Window {
   Divisor out_pixels, out_width, kernel_width;
   int taps = 1;
-  int image_pixels = 1;          // of one padded image
-  int step_y = 1, step_x = 1;    // in pixels, between neighbouring outputs
-  int reach_y = 1, reach_x = 1;  // in pixels, between neighbouring taps
+  int image_pixels = 1;                // of one padded image
+  int step_y = 1, step_x = 1;          // in pixels, between neighbouring outputs
+  int tap_step_y = 1, tap_step_x = 1;  // in pixels, between neighbouring taps
 
   AL_HOST_DEVICE int first_pixel(int row) const {
     const auto image = out_pixels.divide(row);
@@ -94,7 +95,7 @@ struct Window {
 
   AL_HOST_DEVICE int tap_pixel(int tap) const {
     const auto y = kernel_width.divide(tap);
-    return y.quotient * reach_y + y.remainder * reach_x;
+    return y.quotient * tap_step_y + y.remainder * tap_step_x;
   }
 
   // The window of the weights, whose row n reads pixels n * taps to (n + 1) * taps.

@@ -18,11 +18,10 @@ std::string Plan::describe() const {
   return text;
 }
 
-bool needs_wide_sums(const Spec& spec, int64_t depth, bool is_scaled) {
+bool needs_int64_sums(const Spec& spec, int64_t depth, bool has_zero_points) {
   if (spec.is_float()) return false;
-  // The zero-point terms of one product never pass the largest exact product.
-  const bool has_zero_points = is_scaled && spec.is_signed == 0;
-  const int64_t zero_terms = has_zero_points ? int64_t{1} << (spec.x_bits + spec.w_bits) : 0;
+  // The zero-point terms of one product never pass the largest exact product of unsigned codes.
+  const int64_t zero_terms = has_zero_points ? int64_t{1} << (spec.x.bits + spec.w.bits) : 0;
   return spec.largest + zero_terms > INT32_MAX / std::max<int64_t>(depth, 1);
 }
 

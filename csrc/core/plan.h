@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/multiplier.h"
+#include "multiplier/multiplier.h"
 
 namespace approx {
 
@@ -31,7 +31,9 @@ struct Shape {
   int code_bytes = 1;
   bool can_swap = true;    // row m reads pixel m alone
   bool is_scaled = false;  // the output is real, not raw sums
-  bool is_wide = false;    // a sum, with its zero-point terms, may pass 32 bits
+  // An operand's zero point is multiplied by the sums of the other operand's codes.
+  bool x_has_zero_point = false, w_has_zero_point = false;
+  bool has_int64_sums = false;  // a sum, with its zero-point terms, may pass 32 bits
 
   int64_t pixels = 0;              // of the padded images of one group
   bool rows_are_adjacent = false;  // in the output
@@ -60,7 +62,7 @@ struct Plan {
 };
 
 // Whether a layer's or a raw sum of `depth` products may pass 32 bits.
-bool needs_wide_sums(const Spec& spec, int64_t depth, bool is_scaled);
+bool needs_int64_sums(const Spec& spec, int64_t depth, bool has_zero_points);
 
 // Every way to run a product. Which kernels appear does not depend on the shape.
 std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& device);

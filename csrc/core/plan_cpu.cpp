@@ -74,14 +74,14 @@ double panel_cycles(const Sizes& s, const Spec& spec, Isa isa) {
   const double build = tiling.down * s.depth * width * (share * costs.panel_build + 1.3);
   const double add = s.rows * (s.depth * (width == 16 ? costs.narrow_add : costs.wide_add) +
                                12.8 * std::ceil(s.depth / cpu::kPanelDepth));
-  return tiling.cycles + static_cast<double>(spec.planes) * tiling.across * (build + add);
+  return tiling.cycles + static_cast<double>(spec.table.planes) * tiling.across * (build + add);
 }
 
 double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   const Costs& costs = kCosts[static_cast<int>(isa)];
   const Tiling tiling(s, cpu::kFactoredTile);
   const auto with_offsets = [&](bool is_x, double lines) {
-    return (is_x ? factors.has_x_offset : factors.has_w_offset) != 0 ? lines : 0;
+    return (is_x ? factors.has_x_offset : factors.has_w_offset) ? lines : 0;
   };
   const double offsets =
       0.64 * s.depth *
@@ -134,9 +134,9 @@ std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& 
       const Sizes s = swapped ? sizes.swapped() : sizes;
       // AMX has no panel of its own.
       if (isa != Isa::Amx) offer(Kernel::Panel, isa, swapped, panel_cycles(s, spec, isa));
-      if (spec.factors.exists()) {
-        offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec.factors, isa),
-              1400 * static_cast<double>(spec.factors.terms));
+      if (spec.table.factors.exists()) {
+        offer(Kernel::Factored, isa, swapped, factored_cycles(s, spec.table.factors, isa),
+              1400 * static_cast<double>(spec.table.factors.terms));
       }
     }
   }

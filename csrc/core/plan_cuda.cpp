@@ -27,10 +27,10 @@ class Planner {
     add({.kernel = Kernel::Direct, .x_block = 1});
     for (const bool swapped : {false, true}) {
       if (swapped && !shape_.can_swap) break;
-      if (spec_.factors.exists()) add_factored(swapped);
+      if (spec_.table.factors.exists()) add_factored(swapped);
       add_panel(swapped, false);
-      if (spec_.residual_factors.exists() && rounds_for(spec_.residual_factors) == 1 &&
-          least_factored_splits(spec_.residual_factors, 1) == 1) {
+      if (spec_.table.residual_factors.exists() && rounds_for(spec_.table.residual_factors) == 1 &&
+          least_factored_splits(spec_.table.residual_factors, 1) == 1) {
         add_panel(swapped, true);
       }
     }
@@ -80,14 +80,15 @@ class Planner {
   // A part of a wide sum must still fit the 32 bits of a tensor core.
   int64_t least_factored_splits(const FactorSpec& factors, int rounds) const {
     const int64_t most_steps = INT32_MAX / (step_bytes(factors) * 128 * 128);
-    return shape_.is_wide ? ceil_div(ceil_div(factored_steps(shape_), rounds), most_steps) : 1;
+    return shape_.has_int64_sums ? ceil_div(ceil_div(factored_steps(shape_), rounds), most_steps)
+                                 : 1;
   }
 
   void add_factored(bool swapped) {
     Plan plan{.kernel = Kernel::Factored, .alignment = 16, .swapped = swapped};
     plan.wgmma = device_.capability == 90;
-    plan.rounds = rounds_for(spec_.factors);
-    const int64_t least = least_factored_splits(spec_.factors, plan.rounds);
+    plan.rounds = rounds_for(spec_.table.factors);
+    const int64_t least = least_factored_splits(spec_.table.factors, plan.rounds);
     for (const int tile : {128, 64}) {
       plan.tile = tile;
       add_splits(
@@ -107,7 +108,7 @@ class Planner {
 
     const int64_t chunks = shape_.taps * ceil_div(shape_.channels, kPanelChunk);
     const int64_t least =
-        shape_.is_wide ? ceil_div(chunks, INT32_MAX / UINT16_MAX / kPanelChunk) : 1;
+        shape_.has_int64_sums ? ceil_div(chunks, INT32_MAX / UINT16_MAX / kPanelChunk) : 1;
     const int64_t fewest = ceil_div(rows(plan), panel_rows(entry_bytes));
     // More and shorter tiles cost more panels, but may fill the last wave.
     for (const int64_t wanted : {fewest, fewest + 1, 2 * fewest + 2}) {
@@ -133,8 +134,8 @@ int64_t factored_steps(const Shape& shape) {
 }
 
 const FactorSpec* factors_of(const Plan& plan, const Spec& spec) {
-  if (plan.residual) return &spec.residual_factors;
-  return plan.kernel == Kernel::Factored ? &spec.factors : nullptr;
+  if (plan.residual) return &spec.table.residual_factors;
+  return plan.kernel == Kernel::Factored ? &spec.table.factors : nullptr;
 }
 
 int residual_tile(const Shape& shape, const Plan& plan) {
@@ -143,24 +144,23 @@ int residual_tile(const Shape& shape, const Plan& plan) {
 
 Scratch::Scratch(const Shape& shape, const Spec& spec, const Plan& plan) {
   const FactorSpec* factors = factors_of(plan, spec);
-  const bool has_zero_points =
-      shape.is_scaled && spec.is_signed == 0 && plan.kernel != Kernel::Direct;
-  row_sums = has_zero_points || (factors && factors->has_x_offset != 0);
-  column_sums = has_zero_points || (factors && factors->has_w_offset != 0);
+  const bool sums_own_codes = plan.kernel == Kernel::Direct;
+  row_sums = (shape.w_has_zero_point && !sums_own_codes) || (factors && factors->has_x_offset);
+  column_sums = (shape.x_has_zero_point && !sums_own_codes) || (factors && factors->has_w_offset);
 
   const bool is_tiled = plan.kernel == Kernel::Panel || plan.kernel == Kernel::Factored;
   const bool reads_planes = plan.kernel == Kernel::Panel || plan.shared_table;
   accumulates = plan.splits > 1 || plan.rounds > 1 || plan.residual ||
-                (reads_planes && spec.planes > 1) || (is_tiled && shape.is_wide);
+                (reads_planes && spec.table.planes > 1) || (is_tiled && shape.has_int64_sums);
 
   bytes = 0;
   const auto take = [&](bool needed, int64_t size) {
     return std::exchange(bytes, bytes + (needed ? round_up(size * shape.groups, 256) : 0));
   };
-  row_sums_at = take(row_sums, shape.rows * int64_t{sizeof(LineSums)});
-  column_sums_at = take(column_sums, shape.columns * int64_t{sizeof(LineSums)});
-  partial_at = take(accumulates && (shape.is_scaled || shape.is_wide),
-                    shape.rows * shape.columns * (shape.is_wide ? 8 : 4));
+  row_sums_at = take(row_sums, shape.rows * int64_t{sizeof(RowSums)});
+  column_sums_at = take(column_sums, shape.columns * int64_t{sizeof(RowSums)});
+  partial_at = take(accumulates && (shape.is_scaled || shape.has_int64_sums),
+                    shape.rows * shape.columns * (shape.has_int64_sums ? 8 : 4));
   expanded_at = bytes;
   if (factors) {
     const int64_t lines = round_up(plan.swapped ? shape.rows : shape.columns,

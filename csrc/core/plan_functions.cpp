@@ -41,12 +41,12 @@ std::vector<Plan> on_gpu(const Shape& shape, const Spec& spec, const Device& dev
   const int64_t outputs = shape.groups * shape.rows * shape.columns;
   const double depth = real(shape.depth()), cost = product_cost(spec);
   const double lanes = kLanes * device.processors;
-  const bool has_zero_points = shape.is_scaled && spec.is_signed == 0;
-  const int64_t lines = has_zero_points ? shape.groups * (shape.rows + shape.columns) : 0;
+  const int64_t lines = shape.groups * ((shape.w_has_zero_point ? shape.rows : 0) +
+                                        (shape.x_has_zero_point ? shape.columns : 0));
 
   std::vector<Plan> plans;
   const auto offer = [&](Plan plan, double clocks) {
-    plan.scratch_bytes = lines * int64_t{sizeof(LineSums)};
+    plan.scratch_bytes = lines * int64_t{sizeof(RowSums)};
     plan.seconds = (clocks + 4500) / kClockHz;
     plans.push_back(plan);
   };

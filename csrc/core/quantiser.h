@@ -11,6 +11,7 @@ struct CodeFormat {
 
   AL_HOST_DEVICE int lowest() const { return is_signed ? -(1 << (bits - 1)) : 0; }
   AL_HOST_DEVICE int highest() const { return lowest() + (1 << bits) - 1; }
+  bool operator==(const CodeFormat&) const = default;
 };
 
 struct Range {

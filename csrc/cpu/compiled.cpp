@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "core/compiled.h"
 #include "cpu/functions.h"
+#include "multiplier/compiled.h"
 
 namespace approx::cpu {
 namespace {
@@ -33,10 +33,13 @@ struct Compiled : Base {
 
   Library library;
 
+  template <int kRole>
   void decode(const FunctionBlock::Lines& lines, int line, int first, int count, Operand* out,
               int64_t stride = 1) const {
     const Code* codes = lines.line<Code>(line) + first;
-    for (int k = 0; k < count; ++k) out[k * stride] = Base::decode_x(codes[k]);
+    for (int k = 0; k < count; ++k) {
+      out[k * stride] = kRole == kX ? Base::decode_x(codes[k]) : Base::decode_w(codes[k]);
+    }
   }
 
   // Sums run in a fixed number of lanes, so that their order is the same on every machine.
@@ -49,9 +52,9 @@ struct Compiled : Base {
       const int count = lesser(kChunk, block.depth - first), padded = round_up(count, kLanes);
       for (int k = count; k < padded; ++k) products[k] = 0;
       for (int r = 0; r < block.rows.count; ++r) {
-        self.decode(block.rows, r, first, count, x);
+        self.template decode<kX>(block.rows, r, first, count, x);
         for (int c = 0; c < block.columns.count; ++c) {
-          self.decode(block.columns, c, first, count, w);
+          self.template decode<kW>(block.columns, c, first, count, w);
           self.library.pairs(x, w, count, products);
           Sum lanes[kLanes] = {}, total = 0;
           for (int k = 0; k < padded; k += kLanes) {
@@ -70,11 +73,14 @@ struct Compiled : Base {
     const auto& self = *static_cast<const Compiled*>(erased);
     const auto add = kSwapped ? self.library.w_held : self.library.x_held;
     alignas(64) Operand rows[kTiledRows][kTiledDepth], columns[kTiledDepth * kTiledLanes];
-    for (int r = 0; r < block.rows.count; ++r) self.decode(block.rows, r, 0, block.depth, rows[r]);
+    for (int r = 0; r < block.rows.count; ++r) {
+      self.template decode<kSwapped ? kW : kX>(block.rows, r, 0, block.depth, rows[r]);
+    }
     for (int first = 0; first < block.columns.count; first += kTiledLanes) {
       for (int lane = 0; lane < kTiledLanes; ++lane) {
         const int column = lesser(first + lane, block.columns.count - 1);
-        self.decode(block.columns, column, 0, block.depth, columns + lane, kTiledLanes);
+        self.template decode<kSwapped ? kX : kW>(block.columns, column, 0, block.depth,
+                                                 columns + lane, kTiledLanes);
       }
       for (int r = 0; r < block.rows.count; ++r) {
         add(rows[r], columns, block.depth,
@@ -83,10 +89,10 @@ struct Compiled : Base {
     }
   }
 
-  void run(const Product& product, const Plan& plan) const {
+  void run(const Gemm& gemm, const Plan& plan) const {
     FunctionLoop loop = reduce;
     if (plan.kernel == Kernel::Tiled) loop = plan.swapped ? tiled<true> : tiled<false>;
-    run_function(product, plan, loop, this);
+    run_function(gemm, plan, loop, this);
   }
 };
 
@@ -114,11 +120,11 @@ void call_compiled(const Spec& spec, const void* x, const void* w, int64_t count
   libraries().find(spec, 0).pairs(x, w, count, products);
 }
 
-void multiply_compiled(const Product& product, const Plan& plan) {
-  const Spec& spec = product.multiplier.spec;
+void multiply_compiled(const Gemm& gemm, const Plan& plan) {
+  const Spec& spec = gemm.multiplier.spec;
   const Library library = libraries().find(spec, 0);
-  if (spec.is_float()) return Compiled<FloatOperands>{{}, library}.run(product, plan);
-  Compiled<IntegerOperands>{IntegerOperands(spec.is_signed != 0), library}.run(product, plan);
+  if (spec.is_float()) return Compiled<FloatOperands>{{}, library}.run(gemm, plan);
+  Compiled<IntegerOperands>{IntegerOperands(spec.x, spec.w), library}.run(gemm, plan);
 }
 
 }  // namespace approx::cpu

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace approx::cpu {
 
@@ -14,6 +14,6 @@ void load_compiled(const Spec& spec, const std::string& library);
 void call_compiled(const Spec& spec, const void* x, const void* w, int64_t count, void* products);
 
 // Runs the product's multiplier, whose Spec is_compiled().
-void multiply_compiled(const Product& product, const Plan& plan);
+void multiply_compiled(const Gemm& gemm, const Plan& plan);
 
 }  // namespace approx::cpu

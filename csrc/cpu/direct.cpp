@@ -60,10 +60,10 @@ void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
 
 }  // namespace
 
-void direct(const Product& product) {
-  visit_functor<kW>(product, [&]<class Functor>(const Functor& functor) {
+void direct(const Gemm& gemm) {
+  visit_functor<kW>(gemm, [&]<class Functor>(const Functor& functor) {
     using Sum = typename Functor::Sum;
-    for_each_tile<Sum>(product, {kDirectTile.rows}, {kDirectTile.columns, 4},
+    for_each_tile<Sum>(gemm, {kDirectTile.rows}, {kDirectTile.columns, 4},
                        [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
   });
 }

@@ -16,15 +16,15 @@ static_assert(4 * (kLineWords - kFactoredWords) >= kLargestCopy);
 // Turns codes into their factors, as [k][term] with no gaps.
 class Expander {
  public:
-  Expander(const Product& product, int role, int bias) {
-    const auto terms = static_cast<int>(product.multiplier.spec.factors.terms);
-    const int factor_bytes = product.routines.factored.factor_bytes;
+  Expander(const Gemm& gemm, int role, int bias) {
+    const int terms = gemm.multiplier.spec.table.factors.terms;
+    const int factor_bytes = gemm.routines.factored.factor_bytes;
     step_ = terms * factor_bytes;
     copy_ = lesser<int>(kLargestCopy,
                         static_cast<int>(std::bit_ceil(greater(4U, static_cast<unsigned>(step_)))));
     factors_.resize(size_t{kCodes} * copy_);
     for (int term = 0; term < terms; ++term) {
-      const auto& words = product.multiplier.table().factors.terms[role][term / 4];
+      const auto& words = gemm.multiplier.table().factors.terms[role][term / 4];
       uint8_t* to = factors_.data() + int64_t{term} * factor_bytes;
       for (int code = 0; code < kCodes; ++code, to += copy_) {
         const int factor = words[code][term % 4] + bias;
@@ -76,10 +76,10 @@ class Expander {
 
 class FactoredKernel {
  public:
-  explicit FactoredKernel(const Product& product)
-      : routines_(product.routines.factored),
-        rows_(product, product.rows.role, routines_.row_bias),
-        columns_(product, product.columns.role, 0) {}
+  explicit FactoredKernel(const Gemm& gemm)
+      : routines_(gemm.routines.factored),
+        rows_(gemm, gemm.rows.role, routines_.row_bias),
+        columns_(gemm, gemm.columns.role, 0) {}
 
   void operator()(const Tile<uint32_t>& tile, int64_t first, int64_t depth) const {
     const int step = rows_.bytes_per_code();
@@ -120,23 +120,23 @@ class FactoredKernel {
 
 }  // namespace
 
-void factored(Product product) {
-  const FactorSpec& spec = product.multiplier.spec.factors;
-  for (Operand* operand : {&product.rows, &product.columns}) {
-    if ((operand->role == kX ? spec.has_x_offset : spec.has_w_offset) != 0) {
-      operand->offsets = product.multiplier.table().factors.offsets[operand->role];
+void factored(Gemm gemm) {
+  const FactorSpec& spec = gemm.multiplier.spec.table.factors;
+  for (Operand* operand : {&gemm.rows, &gemm.columns}) {
+    if (operand->role == kX ? spec.has_x_offset : spec.has_w_offset) {
+      operand->offsets = gemm.multiplier.table().factors.offsets[operand->role];
     }
   }
-  const FactoredRoutines& routines = product.routines.factored;
+  const FactoredRoutines& routines = gemm.routines.factored;
   const Extent rows{kFactoredTile.rows, routines.row_step},
       columns{kFactoredTile.columns, routines.width};
-  const FactoredKernel kernel(product);
-  if (product.is_wide) {
-    for_each_tile<int64_t>(product, rows, columns,
+  const FactoredKernel kernel(gemm);
+  if (gemm.has_int64_sums) {
+    for_each_tile<int64_t>(gemm, rows, columns,
                            [&](const Tile<int64_t>& tile) { add_in_rounds(tile, 1, kernel); });
   } else {
-    for_each_tile<uint32_t>(product, rows, columns,
-                            [&](const Tile<uint32_t>& tile) { kernel(tile, 0, product.depth()); });
+    for_each_tile<uint32_t>(gemm, rows, columns,
+                            [&](const Tile<uint32_t>& tile) { kernel(tile, 0, gemm.depth()); });
   }
 }
 

@@ -1,10 +1,10 @@
-// The inner loops for a functor (see core/functor.h). They call nothing else in the library, so a
-// shared object of its own can instantiate them.
+// The inner loops for a functor (see multiplier/functor.h). They call nothing else in the library,
+// so a shared object of its own can instantiate them.
 #pragma once
 
 #include <type_traits>
 
-#include "core/functor.h"
+#include "multiplier/functor.h"
 
 namespace approx::cpu {
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cpu/function_loops.h"
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace approx::cpu {
 
 // `loop` is the one that the plan names: reduce_loop, or tiled_loop for plan.swapped.
-void run_function(const Product& product, const Plan& plan, FunctionLoop loop, const void* functor);
+void run_function(const Gemm& gemm, const Plan& plan, FunctionLoop loop, const void* functor);
 
 // Runs the product's multiplier, whose Spec is_function().
-void multiply_function(const Product& product, const Plan& plan);
+void multiply_function(const Gemm& gemm, const Plan& plan);
 
 }  // namespace approx::cpu

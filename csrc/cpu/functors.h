@@ -1,11 +1,11 @@
 // Tables and exact floats as the reduce and direct kernels call them: one product at a time.
 //
-// A functor names its Code and its Sum, and functor(x, w) is a product.
+// A functor names its Code and its Sum, and functor(x, w) is a gemm.
 #pragma once
 
 #include <type_traits>
 
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace approx::cpu {
 
@@ -31,13 +31,13 @@ struct ExactProduct {
 };
 
 template <int kHeld, class Visitor>
-void visit_functor(const Product& product, const Visitor& visitor) {
-  if (product.multiplier.spec.is_float()) {
-    return visit_float(product.epilogue.dtype,
+void visit_functor(const Gemm& gemm, const Visitor& visitor) {
+  if (gemm.multiplier.spec.is_float()) {
+    return visit_float(gemm.epilogue.dtype,
                        [&](auto type) { visitor(ExactProduct<decltype(type)>{}); });
   }
-  const auto* products = product.multiplier.table().products[kHeld];
-  if (product.is_wide) return visitor(TableProduct<int64_t, kHeld>{products});
+  const auto* products = gemm.multiplier.table().products[kHeld];
+  if (gemm.has_int64_sums) return visitor(TableProduct<int64_t, kHeld>{products});
   visitor(TableProduct<uint32_t, kHeld>{products});
 }
 

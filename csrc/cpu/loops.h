@@ -62,17 +62,17 @@ bool quantise(const void* values, Dtype dtype, int64_t count, Quantiser quantise
 
 inline void store(const Epilogue& epilogue, Patch<uint32_t> patch) {
   epilogue.with_store<uint32_t>([&](const auto store) {
-    const Lines<uint32_t>& inner = *patch.inner.lines;
+    const RowParamArrays<uint32_t>& inner = *patch.inner.lines;
     const int64_t first = patch.inner.first, count = patch.inner.count, start = inner.index[first];
     for (int o = 0; o < patch.outer.count; ++o) {
-      const Line<uint32_t> outer = (*patch.outer.lines)[patch.outer.first + o];
+      const RowParams<uint32_t> outer = (*patch.outer.lines)[patch.outer.first + o];
       const uint32_t* sums = patch.sums + o * patch.stride;
       AL_INDEPENDENT
       for (int64_t i = 0; i < count; ++i) {
         const int64_t at = first + i;
         store(sums[i], outer,
-              {start + i, inner.extra[at], inner.zero[at], inner.codes[at], inner.scale[at],
-               inner.bias[at]});
+              {start + i, inner.table_offset[at], inner.zero_point[at], inner.code_sum[at],
+               inner.scale[at], inner.bias[at]});
       }
     }
   });

@@ -115,22 +115,31 @@ void Band::add_sums(Sum* sums, const Value& value) const {
 }
 
 template <class Sum>
-void Band::add_sums(Lines<Sum>& lines) const {
-  if (operand_->needs_code_sums && operand_->code_bytes == 2) {
-    return operand_->for_each_run(0, operand_->depth(), [&](int64_t offset, int64_t length) {
+void Band::add_sums(RowParamArrays<Sum>& lines) const {
+  const auto add_wide_codes = [&]<class Code>(Code) {
+    operand_->for_each_run(0, operand_->depth(), [&](int64_t offset, int64_t length) {
       for (int i = 0; i < count_; ++i) {
-        const auto* codes = reinterpret_cast<const uint16_t*>(line(i) + offset);
-        lines.codes[i] = std::accumulate(codes, codes + length, lines.codes[i]);
+        const auto* codes = reinterpret_cast<const Code*>(line(i) + offset);
+        lines.code_sum[i] = std::accumulate(codes, codes + length, lines.code_sum[i]);
       }
     });
+  };
+  if (operand_->needs_code_sums) {
+    const bool is_signed = operand_->side.format.is_signed;
+    if (operand_->code_bytes == 2) {
+      is_signed ? add_wide_codes(int16_t{}) : add_wide_codes(uint16_t{});
+    } else if (is_signed) {
+      add_sums(lines.code_sum, [](uint8_t code) { return static_cast<int8_t>(code); });
+    } else {
+      add_sums(lines.code_sum, [](uint8_t code) { return code; });
+    }
   }
-  if (operand_->needs_code_sums) add_sums(lines.codes, [](uint8_t code) { return code; });
   if (const int32_t* offsets = operand_->offsets) {
-    add_sums(lines.extra, [offsets](uint8_t code) { return offsets[code]; });
+    add_sums(lines.table_offset, [offsets](uint8_t code) { return offsets[code]; });
   }
 }
 
-template void Band::add_sums(Lines<uint32_t>&) const;
-template void Band::add_sums(Lines<int64_t>&) const;
+template void Band::add_sums(RowParamArrays<uint32_t>&) const;
+template void Band::add_sums(RowParamArrays<int64_t>&) const;
 
 }  // namespace approx::cpu

@@ -1,9 +1,9 @@
 // One side of a product, and the reading of its codes along K.
 #pragma once
 
-#include "core/multiplier.h"
 #include "core/problem.h"
-#include "cpu/lines.h"
+#include "cpu/row_params.h"
+#include "multiplier/multiplier.h"
 
 namespace approx::cpu {
 
@@ -14,7 +14,7 @@ struct Operand {
   int64_t group_bytes, pixel_bytes;
   int channels, code_bytes;
   Window window;
-  Side side;
+  OperandParams side;
   bool needs_code_sums;
   const int32_t* offsets;  // by code, or null
 
@@ -64,9 +64,9 @@ class Band {
   Slab copy(int first, int count, int64_t k, int depth, uint8_t* buffer) const;
   Slab view(int first, int count, int64_t k, int depth, uint8_t* buffer) const;
 
-  // Adds the LineSums that the operand needs to the lines.
+  // Adds the RowSums that the operand needs to the lines.
   template <class Sum>
-  void add_sums(Lines<Sum>& lines) const;
+  void add_sums(RowParamArrays<Sum>& lines) const;
 
  private:
   static constexpr int kChunk = 16;

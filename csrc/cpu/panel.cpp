@@ -12,14 +12,14 @@ constexpr int kSlab = 64;
 
 class PanelKernel {
  public:
-  PanelKernel(const Product& product, int plane)
-      : routines_(routines_of(product)),
-        find_octets_(product.routines.find_octets),
-        table_(product.multiplier.table().planes[product.columns.role][plane]) {}
+  PanelKernel(const Gemm& gemm, int plane)
+      : routines_(routines_of(gemm)),
+        find_octets_(gemm.routines.find_octets),
+        table_(gemm.multiplier.table().planes[gemm.columns.role][plane]) {}
 
-  static const PanelRoutines& routines_of(const Product& product) {
-    const Routines& all = product.routines;
-    return product.columns.side.count <= all.narrow_panel.width ? all.narrow_panel : all.panel;
+  static const PanelRoutines& routines_of(const Gemm& gemm) {
+    const Routines& all = gemm.routines;
+    return gemm.columns.side.count <= all.narrow_panel.width ? all.narrow_panel : all.panel;
   }
 
   void operator()(const Tile<uint32_t>& tile, int64_t first, int64_t depth) const {
@@ -75,20 +75,19 @@ class PanelKernel {
 
 }  // namespace
 
-void panel(Product product) {
-  const Spec& spec = product.multiplier.spec;
-  product.rows.side.constant += spec.base * product.depth();
-  const int width = PanelKernel::routines_of(product).width;
+void panel(Gemm gemm) {
+  const Spec& spec = gemm.multiplier.spec;
+  gemm.rows.side.constant += spec.table.base * gemm.depth();
+  const int width = PanelKernel::routines_of(gemm).width;
   const Extent rows{kMaxLines, 16}, columns{width, width};
-  if (!product.is_wide && spec.planes == 1) {
-    const PanelKernel kernel(product, 0);
-    return for_each_tile<uint32_t>(product, rows, columns, [&](const Tile<uint32_t>& tile) {
-      kernel(tile, 0, product.depth());
-    });
+  if (!gemm.has_int64_sums && spec.table.planes == 1) {
+    const PanelKernel kernel(gemm, 0);
+    return for_each_tile<uint32_t>(
+        gemm, rows, columns, [&](const Tile<uint32_t>& tile) { kernel(tile, 0, gemm.depth()); });
   }
-  for_each_tile<int64_t>(product, rows, columns, [&](const Tile<int64_t>& tile) {
-    for (int plane = 0; plane < spec.planes; ++plane) {
-      add_in_rounds(tile, int64_t{1} << (16 * plane), PanelKernel(product, plane));
+  for_each_tile<int64_t>(gemm, rows, columns, [&](const Tile<int64_t>& tile) {
+    for (int plane = 0; plane < spec.table.planes; ++plane) {
+      add_in_rounds(tile, int64_t{1} << (16 * plane), PanelKernel(gemm, plane));
     }
   });
 }

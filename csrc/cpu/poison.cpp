@@ -24,17 +24,17 @@ bool is_finite_line(const PoisonProblem::Operand& operand, int group, int line) 
 }
 
 void poison_lines(const PoisonProblem& problem, const PoisonProblem::Operand& operand,
-                  const Side& side, const Side& other) {
+                  const OperandParams& side, const OperandParams& other) {
   if (!is_flagged(operand.flags)) return;
   const int64_t groups = std::max(problem.x.source.group.size, problem.w.source.group.size);
   const bool is_shared = operand.source.group.size == 1;
   parallel_for(groups * side.count, thread_count(), [&](int64_t task) {
     const auto group = static_cast<int>(task / side.count), i = static_cast<int>(task % side.count);
     if (is_finite_line(operand, is_shared ? 0 : group, i)) return;
-    const Line<float> line = side.line<float>(group, i, {});
+    const RowParams<float> line = side.params<float>(group, i, {});
     for (int j = 0; j < other.count; ++j) {
       problem.epilogue.store(std::numeric_limits<float>::quiet_NaN(), line,
-                             other.line<float>(group, j, {}));
+                             other.params<float>(group, j, {}));
     }
   });
 }

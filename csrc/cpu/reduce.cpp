@@ -77,11 +77,11 @@ void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
 
 }  // namespace
 
-void reduce(const Product& product) {
-  visit_functor<kX>(product, [&]<class Functor>(const Functor& functor) {
+void reduce(const Gemm& gemm) {
+  visit_functor<kX>(gemm, [&]<class Functor>(const Functor& functor) {
     using Sum = typename Functor::Sum;
     const Extent columns{SumTraits<Sum>::kIsFloat ? 16 : kReduceTile.columns, 4};
-    for_each_tile<Sum>(product, {kReduceTile.rows}, columns,
+    for_each_tile<Sum>(gemm, {kReduceTile.rows}, columns,
                        [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
   });
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/plan.h"
-#include "cpu/lines.h"
+#include "cpu/row_params.h"
 
 namespace approx::cpu {
 

@@ -51,7 +51,7 @@ void balance(Cut& rows, Cut& columns, int64_t groups, int threads) {
 
 template <class Sum>
 void select(const Operand& operand, int group, const Cut& cut, int64_t tile, Band& band,
-            Lines<Sum>& lines) {
+            RowParamArrays<Sum>& lines) {
   const auto first = static_cast<int>(tile * cut.size);
   const int count = lesser(cut.size, cut.lines - first);
   if (!band.select(operand, group, first, count)) return;
@@ -60,11 +60,11 @@ void select(const Operand& operand, int group, const Cut& cut, int64_t tile, Ban
 }
 
 template <class Sum>
-void store_singly(const Epilogue& epilogue, const Tile<Sum>& tile, const Lines<Sum>& rows,
-                  const Lines<Sum>& columns) {
+void store_singly(const Epilogue& epilogue, const Tile<Sum>& tile, const RowParamArrays<Sum>& rows,
+                  const RowParamArrays<Sum>& columns) {
   epilogue.with_store<Sum>([&](const auto& store) {
     for (int r = 0; r < tile.rows.count(); ++r) {
-      const Line<Sum> row = rows[r];
+      const RowParams<Sum> row = rows[r];
       const Sum* sums = tile.sums + r * tile.stride;
       for (int c = 0; c < tile.columns.count(); ++c) store(sums[c], row, columns[c]);
     }
@@ -72,23 +72,23 @@ void store_singly(const Epilogue& epilogue, const Tile<Sum>& tile, const Lines<S
 }
 
 // How many lines from `first` on are neighbours in the output.
-int adjacent(const Lines<uint32_t>& lines, int first, int end) {
+int adjacent(const RowParamArrays<uint32_t>& lines, int first, int end) {
   int count = 1;
   while (first + count < end && lines.index[first + count] == lines.index[first] + count) ++count;
   return count;
 }
 
 // Vectors run along whichever side is adjacent in the output.
-void store_tile(const Product& product, const Tile<uint32_t>& tile, const Lines<uint32_t>& rows,
-                const Lines<uint32_t>& columns) {
+void store_tile(const Gemm& gemm, const Tile<uint32_t>& tile, const RowParamArrays<uint32_t>& rows,
+                const RowParamArrays<uint32_t>& columns) {
   const int height = tile.rows.count(), width = tile.columns.count();
-  const auto store = product.routines.store;
-  if (width > 1 && product.columns.side.stride() == 1) {
+  const auto store = gemm.routines.store;
+  if (width > 1 && gemm.columns.side.stride() == 1) {
     for (int c = 0, run = 0; c < width; c += run) {
       run = adjacent(columns, c, width);
-      store(product.epilogue, {tile.sums + c, tile.stride, {&rows, 0, height}, {&columns, c, run}});
+      store(gemm.epilogue, {tile.sums + c, tile.stride, {&rows, 0, height}, {&columns, c, run}});
     }
-  } else if (height > 1 && product.rows.side.stride() == 1) {
+  } else if (height > 1 && gemm.rows.side.stride() == 1) {
     constexpr int kAcross = 16;
     alignas(64) uint32_t turned[kAcross * kTurnedRows];
     for (int r = 0, run = 0; r < height; r += run) {
@@ -96,51 +96,50 @@ void store_tile(const Product& product, const Tile<uint32_t>& tile, const Lines<
       for (int c = 0; c < width; c += kAcross) {
         const int across = lesser(kAcross, width - c);
         transpose(tile.sums + r * tile.stride + c, tile.stride, run, across, turned, kTurnedRows);
-        store(product.epilogue, {turned, kTurnedRows, {&columns, c, across}, {&rows, r, run}});
+        store(gemm.epilogue, {turned, kTurnedRows, {&columns, c, across}, {&rows, r, run}});
       }
     }
   } else {
-    store_singly(product.epilogue, tile, rows, columns);
+    store_singly(gemm.epilogue, tile, rows, columns);
   }
 }
 
 }  // namespace
 
 template <class Sum>
-void for_each_tile(const Product& product, Extent rows, Extent columns,
-                   const TileKernel<Sum>& kernel) {
-  Cut down{product.rows.side.count, rows.step}, across{product.columns.side.count, columns.step};
+void for_each_tile(const Gemm& gemm, Extent rows, Extent columns, const TileKernel<Sum>& kernel) {
+  Cut down{gemm.rows.side.count, rows.step}, across{gemm.columns.side.count, columns.step};
   down.into(ceil_div(int64_t{down.lines}, rows.most));
   across.into(ceil_div(int64_t{across.lines}, columns.most));
-  balance(down, across, product.groups, product.threads);
+  balance(down, across, gemm.groups, gemm.threads);
 
   // A stride of a multiple of 512 bytes would keep a tile's rows in a few cache sets.
   const int64_t stride = across.size + (across.size % 128 == 0 ? 16 : 0);
   const int64_t size = down.size * stride, per_group = int64_t{down.tiles} * across.tiles;
-  run_workers(product.groups * per_group, product.threads, [&](Tasks& tasks) {
+  run_workers(gemm.groups * per_group, gemm.threads, [&](Tasks& tasks) {
     thread_local Buffer<Sum> sum_buffer;
-    thread_local Buffer<Lines<Sum>> line_buffer;
-    Lines<Sum>* lines = line_buffer.reserve(2);
+    thread_local Buffer<RowParamArrays<Sum>> line_buffer;
+    RowParamArrays<Sum>* lines = line_buffer.reserve(2);
     Band row_band, column_band;
     const Tile<Sum> tile{row_band, column_band, sum_buffer.reserve(size), stride, size};
     for (int64_t task = 0; take(tasks, task);) {
       const auto group = static_cast<int>(task / per_group);
-      select(product.rows, group, down, task % per_group / across.tiles, row_band, lines[0]);
-      select(product.columns, group, across, task % across.tiles, column_band, lines[1]);
+      select(gemm.rows, group, down, task % per_group / across.tiles, row_band, lines[0]);
+      select(gemm.columns, group, across, task % across.tiles, column_band, lines[1]);
       std::fill_n(tile.sums, size, Sum{0});
       kernel(tile);
       if constexpr (std::is_same_v<Sum, uint32_t>) {
-        store_tile(product, tile, lines[0], lines[1]);
+        store_tile(gemm, tile, lines[0], lines[1]);
       } else {
-        store_singly(product.epilogue, tile, lines[0], lines[1]);
+        store_singly(gemm.epilogue, tile, lines[0], lines[1]);
       }
     }
   });
 }
 
-template void for_each_tile(const Product&, Extent, Extent, const TileKernel<uint32_t>&);
-template void for_each_tile(const Product&, Extent, Extent, const TileKernel<int64_t>&);
-template void for_each_tile(const Product&, Extent, Extent, const TileKernel<float>&);
-template void for_each_tile(const Product&, Extent, Extent, const TileKernel<double>&);
+template void for_each_tile(const Gemm&, Extent, Extent, const TileKernel<uint32_t>&);
+template void for_each_tile(const Gemm&, Extent, Extent, const TileKernel<int64_t>&);
+template void for_each_tile(const Gemm&, Extent, Extent, const TileKernel<float>&);
+template void for_each_tile(const Gemm&, Extent, Extent, const TileKernel<double>&);
 
 }  // namespace approx::cpu

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 #include "cpu/threads.h"
 
 namespace approx::cpu {
@@ -28,8 +28,7 @@ using TileKernel = std::function<void(const Tile<Sum>&)>;
 
 // Sum is uint32_t, int64_t, float or double.
 template <class Sum>
-void for_each_tile(const Product& product, Extent rows, Extent columns,
-                   const TileKernel<Sum>& kernel);
+void for_each_tile(const Gemm& gemm, Extent rows, Extent columns, const TileKernel<Sum>& kernel);
 
 // Lets a kernel that sums in 32 bits fill a wide tile. add(part, k, depth) adds products k to
 // k + depth to `part`, which is then worth `weight` times its value.

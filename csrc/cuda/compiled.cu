@@ -1,10 +1,10 @@
 #include <memory>
 
-#include "core/compiled.h"
-#include "core/functor.h"
 #include "cuda/compiled.h"
 #include "cuda/functions.h"
 #include "cuda/launch.cuh"
+#include "multiplier/compiled.h"
+#include "multiplier/functor.h"
 
 namespace approx::cuda {
 namespace {
@@ -68,7 +68,7 @@ void multiply_compiled(const Problem& problem, const Spec& spec, const Plan& pla
   const void* kernel = libraries().find(spec, current_device()).kernels[index];
   // The compiled functor adds no members to its base.
   const FloatOperands floats{};
-  const IntegerOperands integers(spec.is_signed != 0);
+  const IntegerOperands integers(spec.x, spec.w);
   if (spec.is_float()) return run_function(problem, plan, scratch, kernel, &floats);
   run_function(problem, plan, scratch, kernel, &integers);
 }

@@ -35,8 +35,9 @@ __device__ __forceinline__ int32_t load_product(const int32_t* products, uint32_
 
 // Not inlined, since it is rare and would otherwise be compiled for every row and dtype.
 template <class Sum>
-__device__ __noinline__ Line<Sum> line_of(const Side& side, int group, int i) {
-  return side.line<Sum>(group, i, {});
+__device__ __noinline__ RowParams<Sum> params_of(const OperandParams& side, int group, int i,
+                                                 RowSums sums) {
+  return side.params<Sum>(group, i, sums);
 }
 
 template <class Sum, bool kHasZeroPoints>
@@ -53,6 +54,9 @@ __global__ __launch_bounds__(kThreads, 12) void direct_kernel(const __grid_const
   for (int r = 0; r < kRowsPerThread; ++r) pixels[r] = p.window.first_pixel(row(r));
   const uint8_t* w = p.w.of_group<uint8_t>(group) + column * p.padded_depth();
 
+  // Flipping the sign bit of a two's complement code adds 128 to it, and makes it unsigned.
+  const OperandParams &rows = p.epilogue.rows, &columns = p.epilogue.columns;
+  const int x_flip = rows.format.is_signed ? 128 : 0, w_flip = columns.format.is_signed ? 128 : 0;
   Sum sums[kRowsPerThread] = {}, x_codes[kRowsPerThread] = {}, w_codes = 0;
 #pragma unroll 1
   for (int channel = 0; channel < p.channels; ++channel) {
@@ -62,27 +66,29 @@ __global__ __launch_bounds__(kThreads, 12) void direct_kernel(const __grid_const
       const int32_t* products = by_weight + weight * kCodes;
       const uint8_t* x =
           p.x.of_group<uint8_t>(group) + (channel * p.x.pixels + p.window.tap_pixel(tap));
-      if (kHasZeroPoints) w_codes += weight;
+      if (kHasZeroPoints) w_codes += weight ^ w_flip;
 #pragma unroll
       for (int r = 0; r < kRowsPerThread; ++r) {
         const uint32_t code = load_code(x, pixels[r]);
         sums[r] += load_product(products, code);
-        if (kHasZeroPoints) x_codes[r] += code;
+        if (kHasZeroPoints) x_codes[r] += code ^ x_flip;
       }
     }
   }
 
-  const Side& rows = p.epilogue.rows;
-  const auto own = p.epilogue.columns.line<Sum>(group, column, {static_cast<int64_t>(w_codes), 0});
-  const auto first = rows.line<Sum>(group, row(0), {});
+  const int64_t depth = kHasZeroPoints ? p.depth() : 0;
+  const auto own =
+      columns.params<Sum>(group, column, {static_cast<int64_t>(w_codes) - depth * w_flip, 0});
+  const RowSums unflip{-depth * x_flip, 0};
+  const auto first = rows.params<Sum>(group, row(0), unflip);
   p.epilogue.with_store<Sum>([&](const auto& store) {
 #pragma unroll
     for (int r = 0; r < kRowsPerThread; ++r) {
       if (first_row + r * kThreads >= p.rows) break;
-      Line<Sum> line = first;  // Rows that share a range differ in little.
-      if (rows.ranges.image_stride != 0) line = line_of<Sum>(rows, group, row(r));
+      RowParams<Sum> line = first;  // Rows that share a range differ in little.
+      if (rows.ranges.image_stride != 0) line = params_of<Sum>(rows, group, row(r), unflip);
       line.index = rows.index(group, row(r));
-      line.codes += x_codes[r];
+      line.code_sum += x_codes[r];
       store(sums[r], line, own);
     }
   });
@@ -90,10 +96,10 @@ __global__ __launch_bounds__(kThreads, 12) void direct_kernel(const __grid_const
 
 }  // namespace
 
-void direct(const Problem& p, const Multiplier& multiplier, bool is_wide) {
-  const auto kernel = is_wide                          ? direct_kernel<int64_t, true>
-                      : multiplier.spec.is_signed != 0 ? direct_kernel<uint32_t, false>
-                                                       : direct_kernel<uint32_t, true>;
+void direct(const Problem& p, const Multiplier& multiplier, bool has_int64_sums) {
+  const auto kernel = has_int64_sums                 ? direct_kernel<int64_t, true>
+                      : p.epilogue.has_zero_points() ? direct_kernel<uint32_t, true>
+                                                     : direct_kernel<uint32_t, false>;
   const unsigned blocks = p.groups * p.columns * ceil_div(p.rows, kRowsPerBlock);
   launch({"direct kernel", blocks, kThreads}, kernel, p, Blocks{p.columns, p.groups},
          multiplier.table().products[kW][0]);

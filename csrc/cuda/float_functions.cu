@@ -1,7 +1,7 @@
 // The kernels of the built-in floating-point multipliers.
-#include "core/functions.h"
 #include "cuda/function_kernels.cuh"
 #include "cuda/functions.h"
+#include "multiplier/visit.h"
 
 namespace approx::cuda {
 

@@ -1,4 +1,4 @@
-// The kernels for a functor (see core/functor.h). NVRTC can compile this header, as C++20.
+// The kernels for a functor (see multiplier/functor.h). NVRTC can compile this header, as C++20.
 // All take the same arguments, and cuda/functions.h launches them.
 #pragma once
 
@@ -52,8 +52,8 @@ __global__ __launch_bounds__(kFunctionThreads) void function_direct_kernel(
     const Code* x = window + (p.window.tap_pixel(tap) * p.channels + channel);
     sum += multiply_codes(functor, __ldg(x), __ldg(w + k));
   }
-  p.epilogue.store(sum, p.epilogue.rows.line<Sum>(group, row),
-                   p.epilogue.columns.line<Sum>(group, column));
+  p.epilogue.store(sum, p.epilogue.rows.params<Sum>(group, row),
+                   p.epilogue.columns.params<Sum>(group, column));
 }
 
 // kTile is Plan::tile: 64, or for floats also 128.

@@ -9,12 +9,13 @@ struct CodeLines {
   Codes codes;
   Window window;
   Divisor count, channels;
-  int total;  // in all groups
-  int lanes;  // that share a line
-  LineSums* out;
+  int total;     // in all groups
+  int lanes;     // that share a line
+  int sign_bit;  // 0 for unsigned codes
+  RowSums* out;
 };
 
-// Sums the unsigned 16-bit codes of each line, for the other side's zero point.
+// Sums the 16-bit codes of each line, for the other side's zero point.
 __global__ __launch_bounds__(kFunctionThreads) void code_sums_kernel(
     const __grid_constant__ CodeLines a) {
   const int index = blockIdx.x * (kFunctionThreads / a.lanes) + threadIdx.x / a.lanes;
@@ -25,17 +26,24 @@ __global__ __launch_bounds__(kFunctionThreads) void code_sums_kernel(
 #pragma unroll 4
   for (int k = lane; k < a.window.taps * a.channels.value(); k += a.lanes) {
     const auto [tap, channel] = a.channels.divide(k);
-    sum += codes[a.window.tap_pixel(tap) * block + channel];
+    sum += (codes[a.window.tap_pixel(tap) * block + channel] ^ a.sign_bit) - a.sign_bit;
   }
   sum = warp_sum(sum, a.lanes);
   if (lane == 0 && index < a.total) a.out[index] = {sum, 0};
 }
 
-void add_code_sums(const Problem& p, const Codes& codes, const Window& window, Side& side,
-                   LineSums* out) {
+void add_code_sums(const Problem& p, const Codes& codes, const Window& window, OperandParams& side,
+                   RowSums* out) {
   int lanes = 1;
   while (lanes < kWarp && lanes * 16 < p.depth()) lanes *= 2;
-  const CodeLines lines{codes, window, side.count, p.channels, p.groups * side.count, lanes, out};
+  const CodeLines lines{codes,
+                        window,
+                        side.count,
+                        p.channels,
+                        p.groups * side.count,
+                        lanes,
+                        side.format.is_signed ? 0x8000 : 0,
+                        out};
   const unsigned blocks = ceil_div(lines.total, kFunctionThreads / lanes);
   launch({"code sums kernel", blocks, kFunctionThreads}, code_sums_kernel, lines);
   side.sums = out;
@@ -46,11 +54,13 @@ void add_code_sums(const Problem& p, const Codes& codes, const Window& window, S
 void run_function(const Problem& p, const Plan& plan, void* scratch, const void* kernel,
                   const void* functor) {
   Stage stage{p};
-  if (plan.scratch_bytes != 0) {
-    auto* sums = static_cast<LineSums*>(scratch);
+  auto* sums = static_cast<RowSums*>(scratch);
+  if (p.epilogue.columns.has_zero_point) {
     add_code_sums(p, p.x, p.window, stage.epilogue.rows, sums);
-    add_code_sums(p, p.w, Window::consecutive(p.window.taps), stage.epilogue.columns,
-                  sums + int64_t{p.groups} * p.rows);
+    sums += int64_t{p.groups} * p.rows;
+  }
+  if (p.epilogue.rows.has_zero_point) {
+    add_code_sums(p, p.w, Window::consecutive(p.window.taps), stage.epilogue.columns, sums);
   }
 
   const int tile = greater(plan.tile, 1), outputs = p.groups * p.rows * p.columns;

@@ -1,7 +1,7 @@
 // The kernels of the built-in multipliers and the tables that have more than 8 bits.
-#include "core/functions.h"
 #include "cuda/function_kernels.cuh"
 #include "cuda/functions.h"
+#include "multiplier/visit.h"
 
 namespace approx::cuda {
 

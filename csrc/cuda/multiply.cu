@@ -9,9 +9,9 @@ namespace approx::cuda {
 namespace {
 
 // Raw sums in a dense buffer, whose contiguous direction is the output's.
-Epilogue partial_epilogue(const Problem& p, void* buffer, bool is_wide) {
+Epilogue partial_epilogue(const Problem& p, void* buffer, bool has_int64_sums) {
   const bool by_rows = p.epilogue.rows.stride() < p.epilogue.columns.stride();
-  Epilogue partial{.out = buffer, .dtype = is_wide ? Dtype::Int64 : Dtype::Int32};
+  Epilogue partial{.out = buffer, .dtype = has_int64_sums ? Dtype::Int64 : Dtype::Int32};
   partial.rows.count = p.rows;
   partial.rows.group_stride = int64_t{p.rows} * p.columns;
   partial.rows.image_stride = by_rows ? 1 : p.columns;
@@ -83,7 +83,7 @@ void multiply(const Problem& whole, const Shape& shape, const Multiplier& multip
     return multiply_integers(whole, multiplier, plan, memory);
   }
   if (spec.is_float()) return reduce({whole}, nullptr, plan, device);
-  if (plan.kernel == Kernel::Direct) return direct(whole, multiplier, shape.is_wide);
+  if (plan.kernel == Kernel::Direct) return direct(whole, multiplier, shape.has_int64_sums);
 
   const TableData& table = multiplier.table();
   const Scratch scratch(shape, spec, plan);
@@ -93,24 +93,24 @@ void multiply(const Problem& whole, const Shape& shape, const Multiplier& multip
   const bool reads_planes = !factors && (plan.kernel == Kernel::Panel || plan.shared_table);
 
   Problem problem = whole;
-  if (reads_planes) problem.epilogue.rows.constant = spec.base * problem.depth();
+  if (reads_planes) problem.epilogue.rows.constant = spec.table.base * problem.depth();
   if (scratch.row_sums || scratch.column_sums) {
-    const auto request = [&](Side& side, bool wanted, int64_t offset, bool has_offsets,
+    const auto request = [&](OperandParams& side, bool wanted, int64_t offset, bool has_offsets,
                              int operand) {
-      auto* sums = static_cast<LineSums*>(wanted ? at(offset) : nullptr);
+      auto* sums = static_cast<RowSums*>(wanted ? at(offset) : nullptr);
       side.sums = sums;
       return SumsRequest{sums, has_offsets ? factor_data.offsets[operand] : nullptr};
     };
-    line_sums(whole,
-              request(problem.epilogue.rows, scratch.row_sums, scratch.row_sums_at,
-                      factors && factors->has_x_offset, kX),
-              request(problem.epilogue.columns, scratch.column_sums, scratch.column_sums_at,
-                      factors && factors->has_w_offset, kW));
+    row_sums(whole,
+             request(problem.epilogue.rows, scratch.row_sums, scratch.row_sums_at,
+                     factors && factors->has_x_offset, kX),
+             request(problem.epilogue.columns, scratch.column_sums, scratch.column_sums_at,
+                     factors && factors->has_w_offset, kW));
   }
 
   Problem summed = problem;
   if (scratch.has_partial()) {
-    summed.epilogue = partial_epilogue(problem, at(scratch.partial_at), shape.is_wide);
+    summed.epilogue = partial_epilogue(problem, at(scratch.partial_at), shape.has_int64_sums);
   }
   Stages stages(summed, plan);
   const auto steps = static_cast<int>(factored_steps(shape));
@@ -121,13 +121,13 @@ void multiply(const Problem& whole, const Shape& shape, const Multiplier& multip
     const Plan terms{
         .swapped = plan.swapped, .wgmma = plan.wgmma, .tile = residual_tile(shape, plan)};
     run_factors(stages, factor_data, *factors, terms, steps, at(scratch.expanded_at));
-    Stage stage = stages.next(plan.splits, spec.residual_step);
+    Stage stage = stages.next(plan.splits, spec.table.residual_step);
     stage.x = in_blocks(stage, at(scratch.blocks_at));
     panel(stage, table.residual[by_column], plan, device);
   } else if (!reads_planes) {
     reduce(stages.next(1), table.products[kX], plan, device);
   } else {
-    for (int plane = 0; plane < spec.planes; ++plane) {
+    for (int plane = 0; plane < spec.table.planes; ++plane) {
       const Stage stage = stages.next(plan.splits, int64_t{1} << 16 * plane);
       if (plan.kernel == Kernel::Panel) {
         panel(stage, table.planes[by_column][plane], plan, device);

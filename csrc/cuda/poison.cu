@@ -10,7 +10,7 @@ constexpr int kThreads = kFlagBytes / sizeof(uint64_t), kBlocks = 128;
 
 // A warp searches each line of `side`.
 __device__ void poison_lines(const PoisonProblem::Operand& operand, const Epilogue& epilogue,
-                             const Side& side, const Side& other) {
+                             const OperandParams& side, const OperandParams& other) {
   if (!operand.flags) return;
   if (!__syncthreads_or(reinterpret_cast<const uint64_t*>(operand.flags)[threadIdx.x] != 0)) return;
 
@@ -24,9 +24,9 @@ __device__ void poison_lines(const PoisonProblem::Operand& operand, const Epilog
       finite &= operand.is_finite_at(group, line, k / channels, k % channels);
     }
     if (__all_sync(kAllLanes, finite)) continue;
-    const auto own = side.line<float>(group, line);
+    const auto own = side.params<float>(group, line);
     for (int j = lane; j < other.count; j += kWarp) {
-      epilogue.store(NAN, own, other.line<float>(group, j));
+      epilogue.store(NAN, own, other.params<float>(group, j));
     }
   }
 }

@@ -83,8 +83,8 @@ __device__ __forceinline__ void reduce_outputs(const Stage& p, const ReduceGrid&
       if (leads_warp && rank < half) sum += tree[warp + half];
     }
     if (leads_warp && rank == 0 && output < outputs) {
-      const auto a = p.epilogue.rows.line<Sum>(group, row);
-      const auto b = p.epilogue.columns.line<Sum>(group, column);
+      const auto a = p.epilogue.rows.params<Sum>(group, row);
+      const auto b = p.epilogue.columns.params<Sum>(group, column);
       with_store<Sum>(p, [&](const auto& store) { store(sum, a, b); });
     }
     if (grid.team > 1) __syncthreads();

@@ -7,17 +7,17 @@
 namespace approx::cuda {
 
 struct SumsRequest {
-  LineSums* out;           // null when this side needs none
+  RowSums* out;            // null when this side needs none
   const int32_t* offsets;  // by code; may be null
 };
 
-void line_sums(const Problem& problem, SumsRequest rows, SumsRequest columns);
+void row_sums(const Problem& problem, SumsRequest rows, SumsRequest columns);
 
 // `table` is TableData::products[kX], a plane in the same form if the plan shares it, or null for
 // exact floats.
 void reduce(const Stage& stage, const void* table, const Plan& plan, const Device& device);
 
-void direct(const Problem& problem, const Multiplier& multiplier, bool is_wide);
+void direct(const Problem& problem, const Multiplier& multiplier, bool has_int64_sums);
 
 // `table` is indexed [column's code][row's code]: a plane, or a residual if the plan has one.
 void panel(const Stage& stage, const void* table, const Plan& plan, const Device& device);

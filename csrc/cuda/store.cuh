@@ -10,9 +10,10 @@ template <class Sum, class Visitor>
 __device__ __forceinline__ void with_store(const Stage& stage, const Visitor& visitor) {
   if constexpr (!SumTraits<Sum>::kIsFloat) {
     const auto add = [&](auto* out) {
-      visitor([out, weight = stage.weight](Sum sum, const Line<Sum>& a, const Line<Sum>& b) {
-        atomicAdd(out + a.index + b.index, weight * raw_output(sum, a, b));
-      });
+      visitor(
+          [out, weight = stage.weight](Sum sum, const RowParams<Sum>& a, const RowParams<Sum>& b) {
+            atomicAdd(out + a.index + b.index, weight * raw_output(sum, a, b));
+          });
     };
     void* out = stage.epilogue.out;
     if (stage.adds && stage.epilogue.dtype == Dtype::Int32) return add(static_cast<unsigned*>(out));
@@ -25,7 +26,7 @@ __device__ __forceinline__ void with_store(const Stage& stage, const Visitor& vi
 // rows or columns are contiguous, and each line is worked out once.
 template <class Sum, int kRows, int kColumns, int kThreads>
 struct Tile {
-  Line<Sum> rows[kRows], columns[kColumns];
+  RowParams<Sum> rows[kRows], columns[kColumns];
   Sum sums[kRows][kColumns + 1];  // the odd pitch spreads a column over the banks
 
   // Where the tile lies, and whether it is the first of the splits of K, which alone adds what
@@ -58,20 +59,21 @@ struct Tile {
   // Neighbouring lanes take neighbouring `fast` lines, at least a sector's worth. A thread keeps a
   // few of them in registers, so that it loads a `slow` line once for several outputs.
   template <int kFast, int kFastPitch, int kSlowPitch, class Store>
-  __device__ __forceinline__ void walk(const Line<Sum>* fast, int fast_count, const Line<Sum>* slow,
-                                       int slow_count, const Store& store) const {
+  __device__ __forceinline__ void walk(const RowParams<Sum>* fast, int fast_count,
+                                       const RowParams<Sum>* slow, int slow_count,
+                                       const Store& store) const {
     constexpr int kOwn = lesser(kFast / 8, 4), kLanes = kFast / kOwn, kStep = kThreads / kLanes;
     constexpr int kBatch = lesser(8 / kOwn, kRows * kColumns / kFast / kStep);
     static_assert(kThreads % kLanes == 0 && kRows * kColumns / kFast % (kBatch * kStep) == 0);
     const int first = threadIdx.x % kLanes;
-    Line<Sum> own[kOwn];
+    RowParams<Sum> own[kOwn];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) own[i] = fast[first + i * kLanes];
 
     // Lines and sums past the counts are stale. They are read, so that a batch's loads overlap.
 #pragma unroll 1
     for (int s = threadIdx.x / kLanes; s < slow_count; s += kBatch * kStep) {
-      Line<Sum> others[kBatch];
+      RowParams<Sum> others[kBatch];
       Sum values[kBatch][kOwn];
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
@@ -102,11 +104,12 @@ struct Tile {
   }
 
   template <int kCount>
-  __device__ __forceinline__ static void find_lines(Line<Sum> (&lines)[kCount], const Side& side,
-                                                    int first, int count, const Place& place) {
+  __device__ __forceinline__ static void find_lines(RowParams<Sum> (&lines)[kCount],
+                                                    const OperandParams& side, int first, int count,
+                                                    const Place& place) {
     // All loads come first, so that the thread waits for global memory once.
     constexpr int kOwn = ceil_div(kCount, kThreads);
-    LineSums totals[kOwn];
+    RowSums totals[kOwn];
 #pragma unroll
     for (int n = 0; n < kOwn; ++n) {
       totals[n] = side.totals(place.group,
@@ -116,8 +119,8 @@ struct Tile {
     for (int n = 0; n < kOwn; ++n) {
       const int i = threadIdx.x + n * kThreads;
       if (i >= count) break;
-      Line<Sum> line = side.line<Sum>(place.group, first + i, totals[n]);
-      if (!place.is_first) line.extra = 0;
+      RowParams<Sum> line = side.params<Sum>(place.group, first + i, totals[n]);
+      if (!place.is_first) line.table_offset = 0;
       lines[i] = line;
     }
   }

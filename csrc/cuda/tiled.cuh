@@ -1,13 +1,13 @@
-// The tiled kernel: a functor's products (see core/functor.h) on the ordinary cores.
+// The tiled kernel: a functor's products (see multiplier/functor.h) on the ordinary cores.
 //
 // A block of 16 x 16 threads sums a square of outputs. It decodes a few codes of each row and
 // column into shared memory, while the next ones are on their way. K runs over taps and unpadded
 // channels.
 #pragma once
 
-#include "core/functor.h"
 #include "cuda/store.cuh"
 #include "cuda/vector.cuh"
+#include "multiplier/functor.h"
 
 namespace approx::cuda {
 
@@ -27,7 +27,7 @@ class Tiled {
   // A thread fetches one k of kFetches rows and as many columns.
   static constexpr int kFetches = 4, kStep = kFetches * kThreads / kTile;
   static constexpr int kStoredRows = 4096 / kTile;  // as many as shared memory holds
-  static constexpr bool kHasTame = requires(Code code) { Functor::is_tame(code); };
+  static constexpr bool kHasFastRange = requires(Code code) { Functor::in_fast_range(code); };
 
   using Run = Vector<Operand, kRun>;
   using Outputs = Tile<Sum, kStoredRows, kTile, kThreads>;
@@ -101,7 +101,7 @@ class Tiled {
       }
     };
 
-    bool is_tame = true;
+    bool in_fast_range = true;
     fetch(0);
 #pragma unroll 1
     for (int first = 0; first < depth; first += kStep) {
@@ -111,19 +111,20 @@ class Tiled {
         const int line = fetched_line(i);
         operands.x[own_k][line / kRun][line % kRun] = functor.decode_x(x_codes[i]);
         operands.w[own_k][line / kRun][line % kRun] = functor.decode_w(w_codes[i]);
-        if constexpr (kHasTame)
-          is_tame &= Functor::is_tame(x_codes[i]) & Functor::is_tame(w_codes[i]);
+        if constexpr (kHasFastRange)
+          in_fast_range &= Functor::in_fast_range(x_codes[i]) & Functor::in_fast_range(w_codes[i]);
       }
-      if constexpr (kHasTame) {
-        is_tame = __syncthreads_and(is_tame);
+      if constexpr (kHasFastRange) {
+        in_fast_range = __syncthreads_and(in_fast_range);
       } else {
         __syncthreads();
       }
       fetch(first + kStep);
       const int count = min(kStep, depth - first);
-      if (kHasTame && is_tame) {
+      if (kHasFastRange && in_fast_range) {
 #pragma unroll 2
-        for (int k = 0; k < count; ++k) add_outer_product<kHasTame>(functor, operands, k, sums);
+        for (int k = 0; k < count; ++k)
+          add_outer_product<kHasFastRange>(functor, operands, k, sums);
       } else {
 #pragma unroll 1
         for (int k = 0; k < count; ++k) add_outer_product<false>(functor, operands, k, sums);
@@ -132,7 +133,7 @@ class Tiled {
   }
 
   // A warp holds only two rows at a time, so its look-ups fall in two rows of a table.
-  template <bool kIsTame>
+  template <bool kInFastRange>
   __device__ __forceinline__ static void add_outer_product(const Functor& functor,
                                                            const Operands& operands, int k,
                                                            Sum (&sums)[kOwn][kOwn]) {
@@ -147,8 +148,8 @@ class Tiled {
 #pragma unroll
       for (int c = 0; c < kOwn; ++c) {
         const Operand a = x[r / kRun][r % kRun], b = w[c / kRun][c % kRun];
-        if constexpr (kIsTame) {
-          sums[r][c] = functor.add_tame(a, b, sums[r][c]);
+        if constexpr (kInFastRange) {
+          sums[r][c] = functor.add_fast(a, b, sums[r][c]);
         } else {
           sums[r][c] += functor(a, b);
         }

@@ -19,18 +19,18 @@ void check_shapes(const Tensor& x, const Tensor& w, const Integers& window, int6
   }
 }
 
-Slide slide_along(Axis& axis, int64_t taps, int64_t stride, int64_t dilation, int64_t before,
-                  int64_t after) {
+WindowAxis window_axis(Axis& axis, int64_t taps, int64_t stride, int64_t dilation, int64_t before,
+                       int64_t after) {
   if (stride < 1 || dilation < 1 || before < 0 || after < 0) {
     reject("got stride ", stride, ", dilation ", dilation, " and padding (", before, ", ", after,
            "); the first two must be positive and the padding not negative");
   }
-  const int64_t padded = before + axis.size + after, reach = (taps - 1) * dilation + 1;
-  if (padded < reach) {
-    reject("the kernel spans ", reach, " pixels, but the padded input has only ", padded,
+  const int64_t padded = before + axis.size + after, span = (taps - 1) * dilation + 1;
+  if (padded < span) {
+    reject("the kernel spans ", span, " pixels, but the padded input has only ", padded,
            "; use a larger input or more padding");
   }
-  const int64_t outputs = (padded - reach) / stride + 1;
+  const int64_t outputs = (padded - span) / stride + 1;
   if (taps == 1 && before == 0) {  // Pixels that are stepped over need no codes.
     axis = {ceil_div(axis.size, stride), axis.stride * stride};
     return {outputs, 1, 1};
@@ -48,9 +48,9 @@ void split(Axis whole, int64_t groups, Axis& group, Axis& within) {
 
 Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
               const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const Integers& spec, int64_t kernel, ScalarType dtype, const Integers& window,
+              const std::string& spec, int64_t kernel, ScalarType dtype, const Integers& window,
               int64_t groups, bool channels_last) {
-  Product p = start_product(x, x_range, w, w_range, data, spec, dtype);
+  Contraction p = start_contraction(x, x_range, w, w_range, data, spec, dtype);
   if (!is_float(p.out.dtype)) reject("a convolution gives real values, not ", name_of(dtype));
   check_shapes(x, w, window, groups);
   const int64_t images = x.size(0), channels = w.size(0), columns = channels / groups;
@@ -65,18 +65,18 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
   p.w.channel = axis_of(w, 1);
   p.w.y = axis_of(w, 2);
   p.w.x = axis_of(w, 3);
-  p.down = slide_along(p.x.y, p.w.y.size, window[0], window[2], window[4], window[5]);
-  p.across = slide_along(p.x.x, p.w.x.size, window[1], window[3], window[6], window[7]);
+  p.height = window_axis(p.x.y, p.w.y.size, window[0], window[2], window[4], window[5]);
+  p.width = window_axis(p.x.x, p.w.x.size, window[1], window[3], window[6], window[7]);
 
   OptionalTensor bias_values = bias;
   p.bias = bias_of(bias_values, channels, x);
   p.bias.group_stride = columns;
 
-  const int64_t pixels = p.down.outputs * p.across.outputs;
+  const int64_t pixels = p.height.outputs * p.width.outputs;
   const int64_t column_stride = channels_last ? 1 : pixels;
   const int64_t pixel_stride = channels_last ? channels : 1;
-  const int64_t sizes[] = {images, channels, p.down.outputs, p.across.outputs};
-  const int64_t strides[] = {channels * pixels, column_stride, p.across.outputs * pixel_stride,
+  const int64_t sizes[] = {images, channels, p.height.outputs, p.width.outputs};
+  const int64_t strides[] = {channels * pixels, column_stride, p.width.outputs * pixel_stride,
                              pixel_stride};
   Tensor out = allocate(x, dtype, sizes, strides);
   if (images == 0) return out;

@@ -19,9 +19,9 @@ void check_shapes(const Tensor& x, const Tensor& w) {
   }
 }
 
-void check_overflow(const Product& product, int64_t depth) {
+void check_overflow(const Contraction& product, int64_t depth) {
   const Spec& spec = product.multiplier.spec;
-  if (product.out.dtype == Dtype::Int32 && needs_wide_sums(spec, depth, false)) {
+  if (product.out.dtype == Dtype::Int32 && needs_int64_sums(spec, depth, false)) {
     reject("a sum of K = ", depth, " products as large as ", spec.largest,
            " can overflow torch.int32; pass out_dtype=torch.int64");
   }
@@ -29,7 +29,7 @@ void check_overflow(const Product& product, int64_t depth) {
 
 // Runs `product` on the rows of `x`, which span its dimensions from `first` to the last but one.
 // NOLINTNEXTLINE(misc-no-recursion): each level halves the rows.
-void run_rows(Product product, const Tensor& x, int64_t first, Kernel kernel) {
+void run_rows(Contraction product, const Tensor& x, int64_t first, Kernel kernel) {
   const int64_t last = x.dim() - 1;
   const bool in_place = merged_axis(x, first, last).has_value();
   if (const auto cut = in_place ? std::nullopt : cut_for_copying(x, last)) {
@@ -49,8 +49,8 @@ void run_rows(Product product, const Tensor& x, int64_t first, Kernel kernel) {
 
 Tensor linear(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
               const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const Integers& spec, int64_t kernel, ScalarType dtype) {
-  Product product = start_product(x, x_range, w, w_range, data, spec, dtype);
+              const std::string& spec, int64_t kernel, ScalarType dtype) {
+  Contraction product = start_contraction(x, x_range, w, w_range, data, spec, dtype);
   check_shapes(x, w);
   const int64_t first = w.dim() - 2, columns = w.size(-2);
   check_overflow(product, x.size(-1));

@@ -3,8 +3,8 @@
 namespace approx::ops {
 namespace {
 
-Multiplier multiplier_of(const Tensor& data, const Integers& list, const Tensor& input) {
-  const Spec spec = Spec::from_list(list);
+Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tensor& input) {
+  const Spec& spec = Spec::from_text(text);
   check_same_device(data, "the multiplier's data", input);
   const void* bytes = data.const_data_ptr();
   if (data.scalar_type() != ScalarType::Byte || !data.is_contiguous() ||
@@ -30,7 +30,7 @@ Source source_of(const Tensor& tensor, const char* name, const Spec& spec, CodeF
     source.dtype = float_dtype(tensor, name);
   } else {
     reject(name, " is ", name_of(tensor.scalar_type()), ", but the codes of ",
-           format.is_signed ? "a signed" : "an unsigned", " multiplier are ", name_of(codes),
+           format.is_signed ? "a signed" : "an unsigned", " operand are ", name_of(codes),
            "; convert them with .to(", name_of(codes), "), or give real values to linear");
   }
   if (!spec.is_float() && source.dtype == Dtype::Float64) {
@@ -48,11 +48,11 @@ Kernel kernel_of(int64_t kernel) {
   return static_cast<Kernel>(kernel);
 }
 
-Product start_product(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-                      const OptionalTensor& w_range, const Tensor& data, const Integers& spec,
-                      ScalarType dtype) {
+Contraction start_contraction(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
+                              const OptionalTensor& w_range, const Tensor& data,
+                              const std::string& spec, ScalarType dtype) {
   check_same_device(w, "the weight", x);
-  Product product{};
+  Contraction product{};
   product.multiplier = multiplier_of(data, spec, x);
   const Spec& facts = product.multiplier.spec;
 
@@ -71,8 +71,8 @@ Product start_product(const Tensor& x, const OptionalTensor& x_range, const Tens
   if (x_range.has_value() != needs_ranges || w_range.has_value() != needs_ranges) {
     reject("this product takes ", needs_ranges ? "a range for each operand" : "no ranges");
   }
-  product.x = source_of(x, "the input", facts, facts.x_format(), is_scaled, !is_scaled);
-  product.w = source_of(w, "the weight", facts, facts.w_format(), is_scaled, true);
+  product.x = source_of(x, "the input", facts, facts.x, is_scaled, !is_scaled);
+  product.w = source_of(w, "the weight", facts, facts.w, is_scaled, true);
   return product;
 }
 

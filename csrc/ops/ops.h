@@ -16,13 +16,13 @@ using Integers = std::vector<int64_t>;
 // x[..., K] by w[N, K], or x[G, M, K] by w[G, N, K].
 Tensor linear(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
               const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const Integers& spec, int64_t kernel, ScalarType dtype);
+              const std::string& spec, int64_t kernel, ScalarType dtype);
 
 // x[B, C, H, W] by w[N, C / groups, kH, kW]. `window` is the stride and the dilation, each as
 // (y, x), then the zero padding as (top, bottom, left, right).
 Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
               const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const Integers& spec, int64_t kernel, ScalarType dtype, const Integers& window,
+              const std::string& spec, int64_t kernel, ScalarType dtype, const Integers& window,
               int64_t groups, bool channels_last);
 
 // A (low, high) pair for each index of the first `dims` dimensions: [1, 2] for none.

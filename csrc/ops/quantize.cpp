@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "ops/backend.h"
+#include "ops/contraction.h"
 #include "ops/ops.h"
-#include "ops/product.h"
 
 namespace approx::ops {
 namespace {

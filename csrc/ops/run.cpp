@@ -68,15 +68,16 @@ class Operand {
 // A product with its plan.
 class Slice {
  public:
-  Slice(const Product& p, Kernel kernel, const Backend& backend)
+  Slice(const Contraction& p, Kernel kernel, const Backend& backend)
       : product_(p),
         shape_(p.shape()),
         choice_(choose(shape_, p.multiplier.spec, backend.device(), kernel)),
-        x_(p.x, p.height(), p.width(), p.code_bytes(), plan().alignment, plan().x_block),
+        x_(p.x, p.padded_height(), p.padded_width(), p.code_bytes(), plan().alignment,
+           plan().x_block),
         w_(p.w, p.w.y.size, p.w.x.size, p.code_bytes(), plan().alignment, plan().w_block) {}
 
   // Two halves if this is too large to run at once.
-  std::optional<Product::Halves> halves(Kernel kernel, const Backend& backend) const {
+  std::optional<Contraction::Halves> halves(Kernel kernel, const Backend& backend) const {
     const int64_t budget = backend.device().scratch_bytes;
     if (scratch_bytes() <= budget && largest_count() <= kLargestCount) return std::nullopt;
     if (shape_.groups > 1) return product_.split_groups();
@@ -88,7 +89,7 @@ class Slice {
     const bool rows = can_shrink(shape_.rows, x_), columns = can_shrink(shape_.columns, w_);
     if (rows && columns) {
       const auto by_rows = product_.split_rows(), by_columns = product_.split_columns();
-      const auto need = [&](const Product& half) {
+      const auto need = [&](const Contraction& half) {
         const Slice slice(half, kernel, backend);
         return largest_count() > kLargestCount ? slice.x_.code_bytes() + slice.w_.code_bytes()
                                                : slice.scratch_bytes();
@@ -142,18 +143,18 @@ class Slice {
     return std::max({x_.code_bytes(), w_.code_bytes(), outputs});
   }
 
-  const Product& product_;
+  const Contraction& product_;
   Shape shape_;
   Choice choice_;
   Operand x_, w_;
 };
 
 // NOLINTNEXTLINE(misc-no-recursion): each level halves the product.
-void run_slices(const Product& product, Kernel kernel, const Backend& backend,
+void run_slices(const Contraction& product, Kernel kernel, const Backend& backend,
                 const Tensor& input) {
   const Slice slice(product, kernel, backend);
   if (const auto halves = slice.halves(kernel, backend)) {
-    for (const Product& half : *halves) run_slices(half, kernel, backend, input);
+    for (const Contraction& half : *halves) run_slices(half, kernel, backend, input);
   } else {
     slice.run(backend, input);
   }
@@ -161,7 +162,7 @@ void run_slices(const Product& product, Kernel kernel, const Backend& backend,
 
 }  // namespace
 
-void run(const Product& product, Kernel kernel, const Tensor& input) {
+void run(const Contraction& product, Kernel kernel, const Tensor& input) {
   run_slices(product, kernel, Backend(input), input);
 }
 

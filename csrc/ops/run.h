@@ -3,13 +3,13 @@
 
 #include "ops/backend.h"
 #include "ops/choice.h"
-#include "ops/product.h"
+#include "ops/contraction.h"
 
 namespace approx {
 
 // A product that needs too much scratch memory, or indices beyond 32 bits, runs in slices.
 // `input` names the device. No size of the product is zero.
-void run(const Product& product, Kernel kernel, const Tensor& input);
+void run(const Contraction& product, Kernel kernel, const Tensor& input);
 
 // How this thread's latest product ran.
 Choice last_choice();

@@ -77,5 +77,5 @@ def _operands(
 ) -> tuple[Tensor, Operand, Operand]:
     if x_range is not None and grad.dtype == torch.float64:
         grad = grad.float()
-    (x_bits, w_bits), signed = multiplier.bits, multiplier.signed
-    return grad, Operand(x, x_range, x_bits, signed), Operand(w, w_range, w_bits, signed)
+    (x_bits, w_bits), signs = multiplier.bits, multiplier.signs
+    return grad, Operand(x, x_range, x_bits, signs[0]), Operand(w, w_range, w_bits, signs[1])

@@ -43,14 +43,14 @@ def for_estimator(estimator: Estimator, multiplier: Multiplier, device: torch.de
 
 
 def _derive(estimator: Estimator, multiplier: Multiplier, device: torch.device) -> Tables:
-    side, signed = 1 << TABLE_BITS, multiplier.signed
+    side, (x_signed, w_signed) = 1 << TABLE_BITS, multiplier.signs
     # A table's native data starts with its products.
     products = native(multiplier, device)[0][: 4 * side * side].view(torch.int32).view(side, side)
     table = products[: 1 << multiplier.bits[0], : 1 << multiplier.bits[1]].double()
     if estimator.name == "slope":
-        return _slopes(table.mT, signed), _slopes(table, signed)
+        return _slopes(table.mT, w_signed), _slopes(table, x_signed)
     window = estimator.window
-    return _differences(table, signed, window), _differences(table.mT, signed, window).mT
+    return _differences(table, x_signed, window), _differences(table.mT, w_signed, window).mT
 
 
 def _codes(table: Tensor, signed: bool) -> Tensor:

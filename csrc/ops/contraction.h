@@ -3,14 +3,14 @@
 
 #include <array>
 
-#include "core/multiplier.h"
 #include "core/plan.h"
 #include "core/problem.h"
+#include "multiplier/multiplier.h"
 
 namespace approx {
 
 // How the window moves along one axis of the image.
-struct Slide {
+struct WindowAxis {
   int64_t outputs = 1, stride = 1, dilation = 1;
 
   // The padded pixels that its outputs read.
@@ -32,15 +32,15 @@ struct Bias {
 // The limit on bytes of codes and on outputs that lets kernels index with 32 bits.
 constexpr int64_t kLargestCount = int64_t{1} << 30;
 
-struct Product {
+struct Contraction {
   Multiplier multiplier;
   Source x, w;
-  Slide down, across;
+  WindowAxis height, width;
   Output out;
   Bias bias;
 
-  int64_t height() const { return down.span(w.y.size); }
-  int64_t width() const { return across.span(w.x.size); }
+  int64_t padded_height() const { return height.span(w.y.size); }
+  int64_t padded_width() const { return width.span(w.x.size); }
   int code_bytes() const {
     const Spec& spec = multiplier.spec;
     if (spec.is_function()) return spec.function_code_bytes();
@@ -57,7 +57,7 @@ struct Product {
   void skip_images(int64_t count);
 
   // Two products that together are this one. There must be at least two of the thing to split.
-  using Halves = std::array<Product, 2>;
+  using Halves = std::array<Contraction, 2>;
   Halves split_groups() const;
   Halves split_rows() const;
   Halves split_columns() const;

@@ -1,4 +1,4 @@
-#include "core/factor_term.h"
+#include "factor/term.h"
 
 #include <algorithm>
 #include <bit>
@@ -12,7 +12,7 @@ namespace approx::factor {
 namespace {
 
 // Stores the values without their greatest common divisor and returns it; 0 when all are zero.
-int64_t assign(Side& side, const Integers& values) {
+int64_t assign(OperandParams& side, const Integers& values) {
   uint32_t bits = 0;
   int32_t low = values[0];
   int32_t high = values[0];
@@ -46,7 +46,7 @@ double cost_of_width(double width) {
   return 0.5 * bytes * bytes + std::sqrt(std::max(bytes - 1, 0.0));
 }
 
-std::array<int8_t, kCodes> narrowed_side(const Side& side, int64_t share) {
+std::array<int8_t, kCodes> narrowed_side(const OperandParams& side, int64_t share) {
   const int64_t low = std::min(share * side.low, share * side.high);
   const int64_t high = std::max(share * side.low, share * side.high);
   const int64_t shift = std::clamp<int64_t>(0, INT8_MIN - low, INT8_MAX - high);
@@ -106,9 +106,9 @@ std::pair<WideTerm, WideTerm> cut_x(const WideTerm& term) {
 
 }  // namespace
 
-int64_t Side::magnitude() const { return std::max(-low, high); }
+int64_t OperandParams::magnitude() const { return std::max(-low, high); }
 
-double Side::width(int64_t share) const {
+double OperandParams::width(int64_t share) const {
   const double a = static_cast<double>(share) * low;
   const double b = static_cast<double>(share) * high;
   if (may_shift) return std::abs(a - b);

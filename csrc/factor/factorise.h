@@ -16,6 +16,11 @@ constexpr int kMaxTerms = 48;
 // Products as [x][w]. A code is indexed by its byte, so row 255 of a signed table is -1.
 using Products = std::array<std::array<int32_t, kCodes>, kCodes>;
 
+// Whether each operand is signed. The search starts from the exact product of such operands.
+struct OperandSigns {
+  bool x, w;
+};
+
 struct Term {
   std::array<int8_t, kCodes> x, w;
 };
@@ -28,7 +33,7 @@ struct Factors {
 };
 
 // Exact factors, checked against the whole table, or nothing when kMaxTerms do not suffice.
-std::optional<Factors> factorise(const Products& products, bool is_signed);
+std::optional<Factors> factorise(const Products& products, OperandSigns signs);
 
 // products[x][w] = factors(x, w) + step * bytes[x][w].
 struct Residual {
@@ -41,6 +46,6 @@ struct Residual {
 constexpr int kMaxResidualTerms = 8;
 
 // A few terms that leave a remainder of 8 bits, checked against the whole table, or nothing.
-std::optional<Residual> split_residual(const Products& products, bool is_signed);
+std::optional<Residual> split_residual(const Products& products, OperandSigns signs);
 
 }  // namespace approx

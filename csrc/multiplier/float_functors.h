@@ -3,7 +3,7 @@
 
 #include "core/dtype.h"
 #include "core/float_format.h"
-#include "core/functor.h"
+#include "multiplier/functor.h"
 
 namespace approx {
 
@@ -38,7 +38,7 @@ struct MantissaSum {
 
   uint32_t offset;  // in units of 2^-23
 
-  // The mantissa of x stays below its sign and exponent, for add_tame.
+  // The mantissa of x stays below its sign and exponent, for add_fast.
   AL_HOST_DEVICE Operand decode_x(float x) const {
     return {bit_cast<uint32_t>(x) + (x == 0 ? 0 : offset), Operand::scale_of(x)};
   }
@@ -52,12 +52,12 @@ struct MantissaSum {
 
 #ifdef __CUDACC__
   // Products of such values are exact, and no sum of them is subnormal.
-  __device__ static bool is_tame(float value) {
+  __device__ static bool in_fast_range(float value) {
     return value == 0 || (fabsf(value) >= 0x1p-50F && fabsf(value) < 0x1p50F);
   }
 
   // Two instructions in place of four. Where x is 0, the integer sum is subnormal, and is flushed.
-  __device__ float add_tame(Operand x, Operand w, float sum) const {
+  __device__ float add_fast(Operand x, Operand w, float sum) const {
     asm("fma.rn.ftz.f32 %0, %1, %2, %0;"
         : "+f"(sum)
         : "f"(bit_cast<float>(x.mantissa + w.mantissa)), "f"(w.scale));

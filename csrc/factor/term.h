@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "core/factor_lattice.h"
+#include "factor/lattice.h"
 
 namespace approx::factor {
 
@@ -15,7 +15,7 @@ constexpr int64_t kMaxEntry = int64_t{1} << 29;
 using Integers = std::array<int32_t, kCodes>;
 
 // One side of a term, with its common divisor taken out.
-struct Side {
+struct OperandParams {
   Integers values{};
   int32_t low = 0, high = 0;
   bool may_shift = false;
@@ -31,7 +31,7 @@ constexpr double kByteWidth = 255;
 
 // scale * x * w, which is stored as (x_share * x) * (scale / x_share * w).
 struct WideTerm {
-  Side x, w;
+  OperandParams x, w;
   int64_t scale = 0, x_share = 1;
   double x_width = 0, w_width = 0;
 

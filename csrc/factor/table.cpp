@@ -1,4 +1,4 @@
-#include "core/factor_table.h"
+#include "factor/table.h"
 
 #include <algorithm>
 #include <utility>
@@ -27,10 +27,11 @@ Matrix without_offsets(Matrix matrix, Shifts shifts) {
   return matrix;
 }
 
-Term exact_product(bool is_signed) {
+Term exact_product(OperandSigns signs) {
   Term term{};
   for (int code = 0; code < kCodes; ++code) {
-    term.x[code] = term.w[code] = static_cast<int8_t>(is_signed ? code : code + INT8_MIN);
+    term.x[code] = static_cast<int8_t>(signs.x ? code : code + INT8_MIN);
+    term.w[code] = static_cast<int8_t>(signs.w ? code : code + INT8_MIN);
   }
   return term;
 }

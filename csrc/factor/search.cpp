@@ -1,4 +1,4 @@
-#include "core/factor_search.h"
+#include "factor/search.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include <random>
 #include <utility>
 
-#include "core/factor_term.h"
+#include "factor/term.h"
 
 namespace approx::factor {
 namespace {
@@ -30,7 +30,8 @@ std::optional<Integers> to_integers(const Reals& reals) {
 }
 
 // a_scale * a + b_scale * b, unless that could pass kMaxEntry.
-std::optional<Integers> combine(int64_t a_scale, const Side& a, int64_t b_scale, const Side& b) {
+std::optional<Integers> combine(int64_t a_scale, const OperandParams& a, int64_t b_scale,
+                                const OperandParams& b) {
   if (std::abs(a_scale) * a.magnitude() + std::abs(b_scale) * b.magnitude() > kMaxEntry) {
     return std::nullopt;
   }
@@ -52,7 +53,7 @@ bool trade(WideTerm& to, WideTerm& from, int64_t amount) {
   return to.within_limit() && from.within_limit();
 }
 
-Reals to_reals(const Side& side) {
+Reals to_reals(const OperandParams& side) {
   Reals reals{};
   std::ranges::copy(side.values, reals.begin());
   return side.may_shift ? centred(reals) : reals;

@@ -6,26 +6,26 @@
 
 namespace approx::cpu {
 
-struct Product {
+struct Gemm {
   int groups;
   Operand rows, columns;
   const Epilogue& epilogue;
   const Multiplier& multiplier;
   const Routines& routines;
-  bool is_wide;  // a sum may pass 32 bits
+  bool has_int64_sums;  // a sum may pass 32 bits
   int threads;
 
   int64_t depth() const { return rows.depth(); }
 };
 
 // The rows are the activations.
-void reduce(const Product& product);
+void reduce(const Gemm& gemm);
 
 // The rows are the weights.
-void direct(const Product& product);
+void direct(const Gemm& gemm);
 
 // Either operand may be the rows.
-void panel(Product product);
-void factored(Product product);
+void panel(Gemm gemm);
+void factored(Gemm gemm);
 
 }  // namespace approx::cpu

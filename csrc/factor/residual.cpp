@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/factor_fit.h"
-#include "core/factor_table.h"
-#include "core/factorise.h"
+#include "factor/factorise.h"
+#include "factor/fit.h"
+#include "factor/table.h"
 
 namespace approx {
 namespace {
@@ -98,9 +98,9 @@ std::optional<Residual> refine(const Products& products, Candidate candidate) {
 }
 
 // A candidate for every step that a few terms can make divide the remainder.
-std::vector<Candidate> candidates_for(const Products& products, bool is_signed) {
+std::vector<Candidate> candidates_for(const Products& products, OperandSigns signs) {
   std::vector<Candidate> candidates;
-  for (const auto& base : {std::vector{factor::exact_product(is_signed)}, std::vector<Term>{}}) {
+  for (const auto& base : {std::vector{factor::exact_product(signs)}, std::vector<Term>{}}) {
     const Matrix matrix =
         factor::without_offsets(factor::remainder(products, base), {.x = true, .w = true});
     const int64_t unit = common_divisor(matrix);
@@ -116,9 +116,9 @@ std::vector<Candidate> candidates_for(const Products& products, bool is_signed) 
 
 }  // namespace
 
-std::optional<Residual> split_residual(const Products& products, bool is_signed) {
+std::optional<Residual> split_residual(const Products& products, OperandSigns signs) {
   constexpr size_t kRefinedPerCount = 2;
-  std::vector<Candidate> candidates = candidates_for(products, is_signed);
+  std::vector<Candidate> candidates = candidates_for(products, signs);
   // The GPU has kernels for these counts only.
   for (const int count : {0, 1, 2, 4, kMaxResidualTerms}) {
     std::vector<std::pair<double, const Candidate*>> hopeful;

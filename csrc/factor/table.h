@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/factor_lattice.h"
+#include "factor/lattice.h"
 
 namespace approx::factor {
 
@@ -16,7 +16,7 @@ Matrix remainder(const Products& products, const std::vector<Term>& terms);
 Matrix without_offsets(Matrix matrix, Shifts shifts);
 
 // x * w in int8. Unsigned codes are moved down by 128, which offsets must make up for.
-Term exact_product(bool is_signed);
+Term exact_product(OperandSigns signs);
 
 // Factors with these offsets, or nothing when no constant moved between them lets both fit int32.
 // An offset that is constant becomes zero if it can, x_offset first.

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/factorise.h"
+#include "factor/factorise.h"
 
 namespace approx::factor {
 

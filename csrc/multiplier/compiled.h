@@ -8,12 +8,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "core/multiplier.h"
+#include "multiplier/multiplier.h"
 
 namespace approx {
-
-Spec compiled_integer_spec(int64_t number, int x_bits, int w_bits, bool is_signed, int64_t largest);
-Spec compiled_float_spec(int64_t number, FloatKind kind, int mantissa_bits);
 
 // The source of cuda/function_kernels.cuh with all that it includes, for NVRTC. The build writes
 // it into this binary, so it always agrees with the code that launches those kernels.
@@ -25,12 +22,12 @@ class CompiledFunctions {
  public:
   void add(const Spec& spec, int device, const Entry& entry) {
     const std::scoped_lock lock(mutex_);
-    entries_.try_emplace({spec.compiled_number(), device}, entry);
+    entries_.try_emplace({spec.compiled_number, device}, entry);
   }
 
   Entry find(const Spec& spec, int device) {
     const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find({spec.compiled_number(), device});
+    const auto found = entries_.find({spec.compiled_number, device});
     if (found == entries_.end()) {
       throw std::invalid_argument(
           "the multiplier is a C model that this process has not loaded for this device; call "

@@ -1,8 +1,8 @@
 // The integer multipliers that have an operand of more than 8 bits.
 #pragma once
 
-#include "core/formulas.h"
-#include "core/functor.h"
+#include "multiplier/formulas.h"
+#include "multiplier/functor.h"
 
 namespace approx {
 
@@ -41,24 +41,23 @@ struct SeparableFormula : FormulaOperands {
   }
 
   AL_HOST_DEVICE Operand decode_x(Code code) const {
-    return decode(code, formula.kind == FormulaKind::kSwappedArray, formula.x_bits);
+    return decode(IntegerOperands::decode_x(code), FormulaKind::kSwappedArray, formula.x_format);
   }
   AL_HOST_DEVICE Operand decode_w(Code code) const {
-    return decode(code, formula.kind == FormulaKind::kArray, formula.w_bits);
+    return decode(IntegerOperands::decode_w(code), FormulaKind::kArray, formula.w_format);
   }
   AL_HOST_DEVICE Sum operator()(Operand x, Operand w) const { return Sum{x} * w; }
 
  private:
-  // What becomes of an operand is its product with 1.
-  AL_HOST_DEVICE Operand decode(Code code, bool has_rows, int bits) const {
-    const Operand value = IntegerOperands::decode_x(code);
+  // What becomes of an operand is its product with 1. It selects the rows of an `own_array`.
+  AL_HOST_DEVICE Operand decode(Operand value, FormulaKind own_array, CodeFormat format) const {
     if (formula.kind == FormulaKind::kDrum) {
       return static_cast<Operand>(known<FormulaKind::kDrum>()(value, 1));
     }
     Formula array = known<FormulaKind::kArray>();
-    array.w_bits = bits;
+    array.w_format = format;
     array.columns = 0;
-    return has_rows ? static_cast<Operand>(array(1, value)) : value;
+    return formula.kind == own_array ? static_cast<Operand>(array(1, value)) : value;
   }
 };
 

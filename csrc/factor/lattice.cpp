@@ -1,4 +1,4 @@
-#include "core/factor_lattice.h"
+#include "factor/lattice.h"
 
 #include <algorithm>
 #include <cmath>

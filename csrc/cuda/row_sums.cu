@@ -14,6 +14,7 @@ struct Lines {
   Window window;
   Divisor count;
   int total;  // in all groups
+  bool is_signed;
 };
 
 // A few lanes share a line. blockIdx.y picks the rows or the columns.
@@ -26,9 +27,16 @@ struct Arguments {
 // A copy of the offsets for each lane, so that no look-up conflicts.
 using OffsetTable = int32_t[kCodes][kWarp];
 
+template <class Word>
+__device__ __forceinline__ int sum_bytes(uint2 words) {
+  constexpr Word kOnes = 0x01010101;
+  return __dp4a(static_cast<Word>(words.x), kOnes,
+                __dp4a(static_cast<Word>(words.y), kOnes, Word{0}));
+}
+
 template <bool kHasOffsets>
-__device__ __forceinline__ LineSums sum_line(const Arguments& a, const Lines& side,
-                                             const OffsetTable& offsets, int index) {
+__device__ __forceinline__ RowSums sum_line(const Arguments& a, const Lines& side,
+                                            const OffsetTable& offsets, int index) {
   const auto [group, line] = side.count.divide(index);
   const int block = side.codes.block, vectors = side.window.taps * a.vectors_per_tap.value();
   const int vector_stride = block == kCount ? side.codes.pixels * kCount : kCount;
@@ -36,7 +44,7 @@ __device__ __forceinline__ LineSums sum_line(const Arguments& a, const Lines& si
       side.codes.of_group<uint8_t>(group) + side.window.first_pixel(line) * block;
   const auto* table = reinterpret_cast<const char*>(offsets);
 
-  LineSums sums{};
+  RowSums sums{};
   for (int first = threadIdx.x & (a.lanes - 1); first < vectors; first += kInFlight * a.lanes) {
     uint64_t bytes[kInFlight];
     int spare[kInFlight];  // codes past the last channel, which count as code 0 at first
@@ -52,19 +60,19 @@ __device__ __forceinline__ LineSums sum_line(const Arguments& a, const Lines& si
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * a.lanes >= vectors) break;
       const auto words = bit_cast<uint2>(bytes[i] << 8 * spare[i]);
-      sums.codes += __dp4a(words.x, 0x01010101U, __dp4a(words.y, 0x01010101U, 0U));
+      sums.code_sum += side.is_signed ? sum_bytes<int>(words) : sum_bytes<unsigned>(words);
       if constexpr (kHasOffsets) {
 #pragma unroll
         for (int j = 0; j < kCount; ++j) {
           const uint32_t at =
               __dp4a(j < 4 ? words.x : words.y, 128U << j % 4 * 8, threadIdx.x % kWarp * 4);
-          sums.offsets += *reinterpret_cast<const int32_t*>(table + at);
+          sums.table_offset += *reinterpret_cast<const int32_t*>(table + at);
         }
-        if (spare[i] != 0) sums.offsets -= int64_t{spare[i]} * offsets[0][0];
+        if (spare[i] != 0) sums.table_offset -= int64_t{spare[i]} * offsets[0][0];
       }
     }
   }
-  return {warp_sum(sums.codes, a.lanes), kHasOffsets ? warp_sum(sums.offsets, a.lanes) : 0};
+  return {warp_sum(sums.code_sum, a.lanes), kHasOffsets ? warp_sum(sums.table_offset, a.lanes) : 0};
 }
 
 __device__ __forceinline__ void sum_side(const Arguments& a, const Lines& side,
@@ -79,14 +87,14 @@ __device__ __forceinline__ void sum_side(const Arguments& a, const Lines& side,
   }
   for (int first = blockIdx.x * lines; first < side.total; first += gridDim.x * lines) {
     const int index = min(first + own, side.total - 1);
-    const LineSums sums = has_offsets ? sum_line<true>(a, side, offsets, index)
-                                      : sum_line<false>(a, side, offsets, index);
+    const RowSums sums = has_offsets ? sum_line<true>(a, side, offsets, index)
+                                     : sum_line<false>(a, side, offsets, index);
     if (threadIdx.x == own * a.lanes && first + own == index) side.request.out[index] = sums;
   }
 }
 
 __global__ __launch_bounds__(kThreads,
-                             4) void line_sums_kernel(const __grid_constant__ Arguments a) {
+                             4) void row_sums_kernel(const __grid_constant__ Arguments a) {
   __shared__ OffsetTable offsets;
   // Two copies of the code read their arguments from fixed places.
   if (blockIdx.y == 0) {
@@ -98,7 +106,7 @@ __global__ __launch_bounds__(kThreads,
 
 }  // namespace
 
-void line_sums(const Problem& p, SumsRequest rows, SumsRequest columns) {
+void row_sums(const Problem& p, SumsRequest rows, SumsRequest columns) {
   constexpr int kMostBlocks = 2048;
   const int row_total = rows.out ? p.groups * p.rows : 0;
   const int column_total = columns.out ? p.groups * p.columns : 0;
@@ -106,13 +114,14 @@ void line_sums(const Problem& p, SumsRequest rows, SumsRequest columns) {
   int lanes = 1;
   while (lanes < kWarp && lanes * 2 * kInFlight <= vectors_per_tap * p.window.taps / 2) lanes *= 2;
   const Arguments arguments{
-      {{rows, p.x, p.window, p.rows, row_total},
-       {columns, p.w, Window::consecutive(p.window.taps), p.columns, column_total}},
+      {{rows, p.x, p.window, p.rows, row_total, p.epilogue.rows.format.is_signed},
+       {columns, p.w, Window::consecutive(p.window.taps), p.columns, column_total,
+        p.epilogue.columns.format.is_signed}},
       vectors_per_tap,
       p.channels,
       lanes};
   const int wanted = ceil_div(greater(row_total, column_total), kThreads / lanes);
-  launch({"line sums kernel", dim3(lesser(wanted, kMostBlocks), 2), kThreads}, line_sums_kernel,
+  launch({"row sums kernel", dim3(lesser(wanted, kMostBlocks), 2), kThreads}, row_sums_kernel,
          arguments);
 }
 

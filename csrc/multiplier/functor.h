@@ -17,11 +17,11 @@
 //   const uint8_t* table               is copied to shared memory
 //   static constexpr int kTableBytes   its size, up to 16 KiB
 //
-//   static bool is_tame(Code)          while all codes so far are, add_tame stands in for the sum
-//   Sum add_tame(Operand x, Operand w, Sum sum) const
+//   static bool in_fast_range(Code)          while all codes so far are, add_fast stands in for the
+//   sum Sum add_fast(Operand x, Operand w, Sum sum) const
 #pragma once
 
-#include "core/portable.h"
+#include "core/quantiser.h"
 
 namespace approx {
 
@@ -31,12 +31,13 @@ struct IntegerOperands {
   using Sum = int64_t;
   using Operand = int32_t;
 
-  int32_t sign_bit;
+  int32_t x_sign_bit, w_sign_bit;
 
-  AL_HOST_DEVICE explicit IntegerOperands(bool is_signed) : sign_bit(is_signed ? 0x8000 : 0) {}
+  AL_HOST_DEVICE IntegerOperands(CodeFormat x, CodeFormat w)
+      : x_sign_bit(x.is_signed ? 0x8000 : 0), w_sign_bit(w.is_signed ? 0x8000 : 0) {}
 
-  AL_HOST_DEVICE Operand decode_x(Code code) const { return (code ^ sign_bit) - sign_bit; }
-  AL_HOST_DEVICE Operand decode_w(Code code) const { return decode_x(code); }
+  AL_HOST_DEVICE Operand decode_x(Code code) const { return (code ^ x_sign_bit) - x_sign_bit; }
+  AL_HOST_DEVICE Operand decode_w(Code code) const { return (code ^ w_sign_bit) - w_sign_bit; }
 };
 
 // The base of a functor on floats that has nothing to decode.

@@ -1,13 +1,13 @@
-#include "core/factorise.h"
+#include "factor/factorise.h"
 
 #include <algorithm>
 #include <cmath>
 #include <iterator>
 #include <utility>
 
-#include "core/factor_lattice.h"
-#include "core/factor_search.h"
-#include "core/factor_table.h"
+#include "factor/lattice.h"
+#include "factor/search.h"
+#include "factor/table.h"
 
 namespace approx {
 namespace {
@@ -42,13 +42,15 @@ void add_starts(std::vector<Start>& starts, Start terms, const Start& fixed) {
 }
 
 // The basis itself, and the exact product beside a basis of the multiplier's error.
-std::vector<Start> starts_from(Start basis, bool is_signed) {
+std::vector<Start> starts_from(Start basis, OperandSigns signs) {
   std::vector<Start> starts;
   add_starts(starts, basis, {});
-  const Term codes = factor::exact_product(is_signed);
+  const Term codes = factor::exact_product(signs);
   RealTerm exact;
-  for (int code = 0; code < kCodes; ++code)
-    exact.x[code] = exact.w[code] = codes.x[code] - codes.x[0];
+  for (int code = 0; code < kCodes; ++code) {
+    exact.x[code] = codes.x[code] - codes.x[0];
+    exact.w[code] = codes.w[code] - codes.w[0];
+  }
   RealTerm& minus_exact = basis.emplace_back(RealTerm{.w = exact.w});
   factor::add_scaled(minus_exact.x, -1, exact.x);
   add_starts(starts, std::move(basis), {exact});
@@ -56,8 +58,8 @@ std::vector<Start> starts_from(Start basis, bool is_signed) {
 }
 
 // The fewest terms that any start leads to, if that is at most max_terms.
-std::optional<std::vector<Term>> find_terms(const Products& products, bool is_signed, Shifts shifts,
-                                            int max_terms, int max_moves) {
+std::optional<std::vector<Term>> find_terms(const Products& products, OperandSigns signs,
+                                            Shifts shifts, int max_terms, int max_moves) {
   const Matrix matrix = factor::without_offsets(factor::remainder(products, {}), shifts);
   const double needed = terms_for_magnitude(matrix, shifts);
   if (needed > max_terms) return std::nullopt;
@@ -65,7 +67,7 @@ std::optional<std::vector<Term>> find_terms(const Products& products, bool is_si
   if (!basis) return std::nullopt;
   const int fewest = std::max(static_cast<int>(basis->size()), static_cast<int>(needed));
 
-  const std::vector<Start> starts = starts_from(*basis, is_signed);
+  const std::vector<Start> starts = starts_from(*basis, signs);
   std::optional<std::vector<Term>> best;
   for (const int moves : {0, max_moves}) {
     for (const Start& start : starts) {
@@ -96,9 +98,9 @@ std::optional<Factors> complete(const Products& products, std::vector<Term> term
 
 }  // namespace
 
-std::optional<Factors> factorise(const Products& products, bool is_signed) {
+std::optional<Factors> factorise(const Products& products, OperandSigns signs) {
   const auto attempt = [&](Shifts shifts, int max_terms, int moves) -> std::optional<Factors> {
-    auto terms = find_terms(products, is_signed, shifts, max_terms, moves);
+    auto terms = find_terms(products, signs, shifts, max_terms, moves);
     return terms ? complete(products, std::move(*terms)) : std::nullopt;
   };
   auto factors = attempt({.x = true, .w = true}, kMaxTerms, kMoves);

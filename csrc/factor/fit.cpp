@@ -1,4 +1,4 @@
-#include "core/factor_fit.h"
+#include "factor/fit.h"
 
 #include <algorithm>
 #include <bit>

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/factor_lattice.h"
+#include "factor/lattice.h"
 
 namespace approx::factor {
 

@@ -1,7 +1,7 @@
 // The built-in integer multipliers, for operands of up to 16 bits.
 #pragma once
 
-#include "core/portable.h"
+#include "core/quantiser.h"
 
 namespace approx {
 
@@ -42,16 +42,20 @@ AL_HOST_DEVICE uint32_t kulkarni(uint32_t a, uint32_t b) {
 // kSwappedArray is an array whose rows belong to the activation.
 enum class FormulaKind : uint8_t { kArray, kMitchell, kDrum, kKulkarni, kSwappedArray, kCount };
 
-// One built-in multiplier, as plain data that a kernel can take by value.
-struct Formula {
+struct FormulaParameters {
   FormulaKind kind = FormulaKind::kArray;
-  bool is_signed = true;
-  int32_t x_bits = 8, w_bits = 8;
   // kArray: the partial-product bits to omit. Bit i of x times bit j of w lies in row j and column
   // i + j. Truncation omits low columns, perforation a run of rows, and a broken array both.
   int32_t first_row = 0, rows = 0, columns = 0;
   // kDrum: the bits to keep of each operand.
   int32_t k = 0;
+
+  bool operator==(const FormulaParameters&) const = default;
+};
+
+// One built-in multiplier, as plain data that a kernel can take by value.
+struct Formula : FormulaParameters {
+  CodeFormat x_format, w_format;
 
   [[nodiscard]] AL_HOST_DEVICE bool is_array() const {
     return kind == FormulaKind::kArray || kind == FormulaKind::kSwappedArray;
@@ -59,17 +63,18 @@ struct Formula {
 
   // The operands are values, not bit patterns.
   AL_HOST_DEVICE int64_t operator()(int32_t x, int32_t w) const {
-    if (kind == FormulaKind::kArray) return array_product(x, w, x_bits, w_bits);
-    if (kind == FormulaKind::kSwappedArray) return array_product(w, x, w_bits, x_bits);
+    if (kind == FormulaKind::kArray) return array_product(x, w, x_format.bits, w_format);
+    if (kind == FormulaKind::kSwappedArray) return array_product(w, x, w_format.bits, x_format);
     const int64_t size = magnitude_product(x < 0 ? -x : x, w < 0 ? -w : w);
     return (x < 0) != (w < 0) ? -size : size;
   }
 
  private:
-  // A signed array works in two's complement: the top bit of each operand weighs negative.
+  // An array works in two's complement: the top bit of a signed operand weighs negative.
   [[nodiscard]] AL_HOST_DEVICE int64_t array_product(int32_t x, int32_t w, int x_width,
-                                                     int w_width) const {
-    const int32_t sign_row = is_signed ? 1 << (w_width - 1) : 0;
+                                                     CodeFormat row_format) const {
+    const int w_width = row_format.bits;
+    const int32_t sign_row = row_format.is_signed ? 1 << (w_width - 1) : 0;
     const int32_t kept_rows = w & ((1 << w_width) - 1) & ~(((1 << rows) - 1) << first_row);
     const auto value_of = [sign_row](int32_t bits) {
       return int64_t{bits - 2 * (bits & sign_row)};
