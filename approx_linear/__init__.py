@@ -7,6 +7,7 @@ from approx_linear.analysis.histograms import Histogram
 from approx_linear.analysis.recovery import Recovery, recover
 from approx_linear.analysis.vectors import export_vectors
 from approx_linear.analysis.workloads import Workload, workload
+from approx_linear.arithmetic import Arithmetic, Format
 from approx_linear.formats import load
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
@@ -31,8 +32,10 @@ __all__ = [
     "ApproxLinearFunction",
     "ApproxMatmul",
     "ApproxMultiheadAttention",
+    "Arithmetic",
     "Assignment",
     "Coverage",
+    "Format",
     "Histogram",
     "Metrics",
     "Multiplier",

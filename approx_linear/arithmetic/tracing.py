@@ -1,0 +1,40 @@
+"""Lets torch.compile meet a multiplier or a format that has never been used.
+
+Dynamo cannot trace the parsing and the native code that build one. So that work runs for real while
+it traces, and the graph then reads the finished object like any other input.
+"""
+
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Attributes, because Dynamo reads a dictionary once and would miss a name that is added later.
+_built = SimpleNamespace()
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def from_text(build: Callable[[str], T], text: str) -> T:
+    """`build(text)`, traceable."""
+    if not torch.compiler.is_dynamo_compiling():
+        return build(text)
+    built: T = getattr(_built, _store(build, text))
+    return built
+
+
+@run_while_tracing
+def _store(build: Callable[[str], object], text: str) -> str:
+    # Dynamo allows no dot in an attribute's name, and a path has some.
+    attribute = f"{build.__name__}_{os.fsencode(text).hex()}"
+    setattr(_built, attribute, build(text))
+    return attribute
