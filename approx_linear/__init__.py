@@ -8,11 +8,10 @@ from approx_linear.analysis.recovery import Recovery, recover
 from approx_linear.analysis.vectors import export_vectors
 from approx_linear.analysis.workloads import Workload, workload
 from approx_linear.arithmetic import Arithmetic, Format
-from approx_linear.formats import load
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
 from approx_linear.models import Assignment, calibrate, convert, freeze
-from approx_linear.multipliers import Metrics, Multiplier, multiplier
+from approx_linear.multipliers import Metrics, Multiplier, load, multiplier
 from approx_linear.nn import (
     ApproxConv1d,
     ApproxConv2d,

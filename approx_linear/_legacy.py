@@ -11,9 +11,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from approx_linear.analysis import coverage, histograms, recovery, vectors, workloads
+from approx_linear.multipliers import loading
 from approx_linear.report import records
 
 MOVED: dict[str, object] = {
+    "approx_linear.formats.loading.load": loading.load,
     "approx_linear.models.tracing.Coverage": coverage.Coverage,
     "approx_linear.models.tracing.Row": coverage.Row,
     "approx_linear.models.tracing.coverage": coverage.coverage,

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad, unfold
 
 from approx_linear import multipliers
+from approx_linear.formats.codes import code_range
 from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.multipliers.codes import code_range
 
 __all__ = ["conv2d", "int_linear", "linear", "matmul"]
 

@@ -30,6 +30,10 @@ def test_a_file_gives_its_products_name_and_costs(tmp_path):
         ("int16_t f(uint8_t x, uint8_t w) { return (x & ~3) * w; }", 8, False),
         ("uint16_t f(uint8_t x, uint8_t w) { return (int8_t)(x & ~3) * (int8_t)w; }", 8, True),
         ("uint64_t f(uint64_t x, uint64_t w) { return (x & 124) * (w & 31); }", (7, 5), False),
+        ("int16_t f(uint8_t x, int8_t w) { return (x & ~3) * w; }", 8, (False, True)),
+        ("int16_t f(int8_t x, uint8_t w) { return (x & ~3) * w; }", 8, (True, False)),
+        ("uint16_t f(uint8_t x, uint8_t w) { return (x & ~3) * (int8_t)w; }", 8, (False, True)),
+        ("int mult6(unsigned char x, int w) { return (x & ~3) * w; }", 6, False),
         ("int mul8x4u_A1(int x, int w) { return (x & ~3) * w; }", (8, 4), False),
         ("int mult6(const int x /* , */, register int w) { return (x & ~3) * w; }", 6, True),
         (
@@ -50,6 +54,7 @@ def test_what_cannot_be_found_is_asked_for():
         al.load(wide)
     assert al.load(wide, bits=6) == lopsided(6)
     assert al.load(wide, bits=6, signed=False) == lopsided(6, False)
+    assert al.load(wide, bits=6, signed=(False, True)) == lopsided(6, (False, True))
 
     zero = "uint16_t f(uint8_t x, uint8_t w) { return 0; }"
     with pytest.raises(ValueError, match="signed=True or signed=False"):
@@ -60,6 +65,8 @@ def test_what_cannot_be_found_is_asked_for():
 def test_a_wrong_sign_is_obeyed_with_a_warning():
     with pytest.warns(UserWarning, match="far nearer.*signed=True"):
         assert not al.load(LOPSIDED, signed=False).signed
+    with pytest.warns(UserWarning, match=r"far nearer.*signed=\(False, True\)"):
+        assert al.load(LOPSIDED.replace("int8_t x", "uint8_t x"), signed=True).signs == (True, True)
 
 
 def test_the_function_is_the_one_that_no_other_calls():

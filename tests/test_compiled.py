@@ -13,9 +13,10 @@ from plans import assert_every_plan, integers
 from test_operators import CONVOLUTIONS, check_conv, check_linear, values
 
 import approx_linear as al
+from approx_linear.formats.codes import check_signs, code_range
 from approx_linear.functional import int_linear
 from approx_linear.multipliers import compiled, state
-from approx_linear.multipliers.codes import code_range
+from approx_linear.multipliers.headers import read_header, write_header
 from approx_linear.toolchain import child
 
 # Each is asymmetric, and none gives 0 for an operand of 0.
@@ -43,6 +44,8 @@ int32_t f(int16_t x, int16_t w) {
 int main(void) { FILE* out = stdout; fprintf(out, "%d\\n", f(3, 4)); }
 """
 UNSIGNED_16 = "uint32_t f(uint16_t x, uint16_t w) { return (uint32_t)(x & ~5) * w + 9; }"
+MIXED_16 = "int32_t f(uint16_t x, int16_t w) { return (x & ~5) * w + 9; }"
+MIXED_PATTERNS = "int32_t f(uint16_t x, uint16_t w) { return (int16_t)(x & ~5) * (w & 63) + 9; }"
 PATTERNS_12 = """
 static int value(unsigned bits, int width) { return bits - (bits >> (width - 1) << width); }
 uint32_t f(uint16_t x, uint16_t w) {
@@ -78,10 +81,12 @@ float f(float x, float w) {
 }
 """
 
-# The source, its C types, and its widths and sign.
+# The source, its C types, and its widths and signs.
 INTEGER = {
     "signed_16": (SIGNED_16, ctypes.c_int16, ctypes.c_int32, (16, 16), True),
     "unsigned_16": (UNSIGNED_16, ctypes.c_uint16, ctypes.c_uint32, (16, 16), False),
+    "mixed_16": (MIXED_16, ctypes.c_int32, ctypes.c_int32, (16, 16), (False, True)),
+    "mixed_patterns": (MIXED_PATTERNS, ctypes.c_uint16, ctypes.c_int32, (16, 6), (True, False)),
     "patterns_12": (PATTERNS_12, ctypes.c_uint16, ctypes.c_uint32, (12, 12), True),
     "fills_a_table": (FILLS_A_TABLE, ctypes.c_uint64, ctypes.c_uint64, (16, 10), False),
     "large": (LARGE, ctypes.c_uint64, ctypes.c_uint64, (13, 13), False),
@@ -101,7 +106,7 @@ def called_directly(folder, source, operand, result):
 
 
 def codes(m, operand, *shape):
-    least, greatest = code_range(m.bits[operand], m.signed)
+    least, greatest = code_range(m.bits[operand], m.signs[operand])
     drawn = integers(least, greatest, *shape, seed=operand)
     drawn.view(-1)[:3] = torch.tensor([least, greatest, 0])
     return drawn
@@ -119,7 +124,7 @@ def check_sums(m, products, device, shape=(5, 35, 263)):
 def test_sums_are_those_of_the_function_called_directly(name, device, tmp_path):
     source, operand, result, bits, signed = INTEGER[name]
     m = load(source)
-    assert (m.bits, m.signed) == (bits, signed)
+    assert (m.bits, m.signs) == (bits, check_signs(signed))
     assert isinstance(m._circuit, compiled.Compiled)
     assert m._circuit.model.function.is_large == (name in ("large", "fills_a_table"))
     direct = called_directly(tmp_path, source, operand, result)
@@ -145,6 +150,19 @@ def test_wrappers(device):
     check_sums(wrapped, lambda x, w: m(w.abs(), x.abs()) * x.sign() * w.sign(), device)
     assert wrapped == m.swapped().skip_zeros().sign_magnitude() != m.swapped().sign_magnitude()
     assert m.swapped().swapped() == m != m.swapped()
+
+
+def test_mixed_signs_swap_with_the_operands_and_are_stored(device, tmp_path):
+    m = load(MIXED_16).swapped()
+    assert m.signs == (True, False)
+    check_sums(m, lambda x, w: (w & ~5) * x + 9, device)
+    m.save(tmp_path / "m.npz")
+    assert al.load(tmp_path / "m.npz", signed=(True, False)) == pickle.loads(pickle.dumps(m)) == m
+
+
+def test_a_function_whose_table_would_overflow_is_refused():
+    with pytest.raises(ValueError, match=r"holds 4294967296 at \[0, 0\]"):
+        al.load("long mul9x2u(int x, int w) { return x * w + (1L << 32); }", signed=False)
 
 
 def test_a_function_that_has_a_table_equals_it():
@@ -252,9 +270,9 @@ def test_a_function_that_has_a_table_is_saved_as_one(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("wrappers", [["return 0;"], ["sign_magnitude"], "swapped", [[]]])
 def test_a_damaged_description_is_refused(wrappers):
-    fields = state.read_header(state.to_state(load(SIGNED_16))["header"], 1, "it")
+    fields = read_header(state.to_state(load(SIGNED_16))["header"], 1, "it")
     with pytest.raises(ValueError, match="damaged"):
-        state.from_state({"header": state.write_header(1, fields | {"wrappers": wrappers})})
+        state.from_state({"header": write_header(1, fields | {"wrappers": wrappers})})
 
 
 @pytest.mark.skipif(not shutil.which("yosys"), reason="needs Yosys")
@@ -265,6 +283,17 @@ def test_wide_verilog(bits, device):
         "assign p = (x >>> 6) * w * 64 + 1; endmodule"
     )
     assert (m.bits, m.signed) == (bits, True)
+    check_sums(m, lambda x, w: (x & ~63) * w + 1, device)
+
+
+@pytest.mark.skipif(not shutil.which("yosys"), reason="needs Yosys")
+@pytest.mark.parametrize("bits", [(10, 9), (16, 9)])
+def test_wide_verilog_with_mixed_signs(bits, device):
+    m = load(
+        f"module m(input [{bits[0] - 1}:0] x, input signed [8:0] w, output signed [24:0] p);"
+        "assign p = $signed({1'b0, x >> 6}) * w * 64 + 1; endmodule"
+    )
+    assert (m.bits, m.signs) == (bits, (False, True))
     check_sums(m, lambda x, w: (x & ~63) * w + 1, device)
 
 

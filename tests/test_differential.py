@@ -9,7 +9,7 @@ from plans import OLDER_GPU, limits
 
 import approx_linear as al
 from approx_linear import _C, reference
-from approx_linear.multipliers.codes import code_range
+from approx_linear.formats.codes import code_range
 
 SHARES = 10
 FAMILIES = ["exact", "truncated", "perforated", "broken_array", "mitchell", "drum", "kulkarni"]

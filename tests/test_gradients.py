@@ -10,6 +10,7 @@ from torch.nn.functional import fold, pad, unfold
 
 import approx_linear as al
 from approx_linear import reference
+from approx_linear.formats.codes import all_codes, all_pairs, code_range
 from approx_linear.functional.gradients import (
     check_gradient,
     conv2d_backward,
@@ -17,7 +18,6 @@ from approx_linear.functional.gradients import (
     lookup,
     operators,
 )
-from approx_linear.multipliers.codes import all_codes, all_pairs, code_range
 
 BOTH = (True, True)
 ESTIMATORS = ["ste", "slope", "difference:window=3", "table"]

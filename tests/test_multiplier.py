@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import approx_linear as al
 from approx_linear.multipliers import state
+from approx_linear.multipliers.headers import read_header, write_header
 
 from_table, from_function = al.Multiplier.from_table, al.Multiplier.from_function
 
@@ -230,6 +231,6 @@ def test_a_bad_argument_is_refused(call, error, message):
     ],
 )
 def test_a_header_that_describes_no_multiplier_is_refused(name, damage):
-    fields = state.read_header(state.to_state(al.multiplier(name))["header"], 1, "it")
+    fields = read_header(state.to_state(al.multiplier(name))["header"], 1, "it")
     with pytest.raises((TypeError, ValueError), match="save it again|True or False"):
-        state.from_state({"header": state.write_header(1, fields | damage)})
+        state.from_state({"header": write_header(1, fields | damage)})

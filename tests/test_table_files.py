@@ -16,6 +16,8 @@ import approx_linear as al
 SIGNED = al.multiplier("perforated:rows=1")
 UNSIGNED = al.multiplier("perforated:rows=1,signed=false")
 SMALL = al.multiplier("perforated:rows=1,bits=3x4")
+SIGNS = [(False, False), (True, True), (False, True), (True, False)]
+MIXED = [al.Multiplier.from_function(lambda x, w: x * (w & ~1), (5, 4), s) for s in SIGNS[2:]]
 
 COMPLETE = ["m.npz", "m.pt", "m.safetensors"]
 # A file name, its layout, and the order in which it lists signed operands.
@@ -91,11 +93,11 @@ def test_every_published_table_is_inferred(reference_folder, circuits):
 
 
 @pytest.mark.parametrize("bits", ["2", "3x2", "4x8", "8x5", "8"])
-@pytest.mark.parametrize("signed", [True, False])
-def test_widths_sign_and_order_are_inferred(tmp_path, bits, signed):
-    m = al.multiplier(f"mitchell:bits={bits},signed={signed}")
+@pytest.mark.parametrize("signs", SIGNS, ids=str)
+def test_widths_signs_and_order_are_inferred(tmp_path, bits, signs):
+    m = al.multiplier(f"mitchell:bits={bits},signed={signs}")
     table = m.table().numpy()
-    ascending = np.fft.fftshift(table) if signed else table
+    ascending = np.roll(table, np.array(table.shape) // 2 * signs, (0, 1))
     for array in (table, ascending, ascending.ravel(), table[None], np.asfortranarray(table)):
         for dtype in ("i2", ">u2", "u4", "f4"):
             assert al.load(npy(tmp_path, array.astype(dtype))) == m
@@ -103,7 +105,7 @@ def test_widths_sign_and_order_are_inferred(tmp_path, bits, signed):
 
 @pytest.mark.parametrize("dtype", ["<u2", ">u2", "<i4", "<i8"])
 def test_raw_products_of_any_size(tmp_path, dtype):
-    for m in (SIGNED, UNSIGNED, SMALL):
+    for m in (SIGNED, UNSIGNED, SMALL, *MIXED):
         m.table().numpy().astype(dtype).tofile(tmp_path / "m.bin")
         assert al.load(tmp_path / "m.bin") == m
 
@@ -130,6 +132,43 @@ def test_an_override_wins_with_a_warning(tmp_path, name):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert al.load(file, signed=True, order="twos_complement", bits=8) == SIGNED
+
+
+def test_mixed_signs_are_inferred_only_if_clearly_nearest(tmp_path):
+    """Each table lies between the exact signed products and the exact mixed ones."""
+    x, w = np.meshgrid(np.arange(16), np.fft.fftfreq(16, 1 / 16), indexing="ij")
+    for share, signs in (0.125, (True, True)), (0.875, (False, True)):
+        table = np.where(x < 8, x, x - 16 + 16 * share) * w
+        assert al.load(npy(tmp_path, table)).signs == signs
+    with pytest.raises(ValueError, match="or a pair of them"):
+        al.load(npy(tmp_path, np.where(x < 8, x, x - 8) * w))
+
+
+@pytest.mark.parametrize("name", ["m.npy", "m.npz", "m.csv"])
+def test_one_sign_for_a_mixed_table_is_obeyed_with_a_warning(tmp_path, name):
+    with pytest.warns(UserWarning, match=r"far nearer .* signed=\(False, True\)"):
+        assert al.load(saved(MIXED[0], tmp_path, name), signed=False).signs == (False, False)
+
+
+def test_offset_order_shifts_only_the_signed_operand(tmp_path):
+    m = al.Multiplier.from_function(lambda x, w: x * w, 2, (False, True))
+    lines = saved(m, tmp_path, "m.txt", "approxflow").read_text().splitlines()
+    assert lines == ["0 0 0 0", "-2 -1 0 1", "-4 -2 0 2", "-6 -3 0 3"]
+    assert saved(m, tmp_path, "m.csv").read_text().startswith("x\\w,-2,-1,0,1\n0,0,0,0,0\n1,-2,")
+
+
+def test_a_layout_that_cannot_hold_a_mixed_table_is_named(tmp_path):
+    m = al.Multiplier.from_function(lambda x, w: 2 * x * w, 8, (False, True))
+    for layout, message in ("tfapprox", "TFApprox's .* int16"), ("approxtrain", "ApproxTrain's"):
+        with pytest.raises(ValueError, match=message):
+            m.save(tmp_path / "m.bin", layout)
+    assert not list(tmp_path.iterdir())
+
+
+def test_gradient_tables_of_mixed_signs_load_back_from_triples(tmp_path):
+    for m in map(with_everything, MIXED):
+        loaded = al.load(saved(m, tmp_path, "m.txt", "tram"))
+        torch.testing.assert_close(loaded.gradients, m.gradients, rtol=0, atol=0)
 
 
 def test_wrong_arguments(tmp_path):
@@ -186,7 +225,7 @@ def test_gradient_tables_in_a_file_reach_the_layer(tmp_path, name, layout):
 
 @pytest.mark.parametrize(("name", "layout", "order"), LAYOUTS)
 def test_a_real_multiplier_loads_back_without_arguments(tmp_path, name, layout, order):
-    for m in (SIGNED, UNSIGNED, SMALL):
+    for m in (SIGNED, UNSIGNED, SMALL, *MIXED):
         assert al.load(saved(m, tmp_path, name, layout)) == m
 
 
@@ -194,17 +233,17 @@ def test_a_real_multiplier_loads_back_without_arguments(tmp_path, name, layout, 
 def test_any_table_loads_back(tmp_path, name, layout, order):
     random = np.random.default_rng(1)
     for _ in range(20):
-        signed, bits = bool(random.integers(2)), tuple(random.integers(2, 6, 2))
-        limits = np.iinfo(np.int32 if name != "M.BIN" else np.int16 if signed else np.uint16)
+        signs, bits = SIGNS[random.integers(4)], tuple(random.integers(2, 6, 2))
+        limits = np.iinfo(np.int32 if name != "M.BIN" else np.int16 if any(signs) else np.uint16)
         table = random.integers(limits.min, limits.max, 1 << np.array(bits), endpoint=True)
-        m = al.Multiplier.from_table(table, signed)
-        stated = {"signed": signed, "order": order, "bits": bits} if order else {}
+        m = al.Multiplier.from_table(table, signs)
+        stated = {"signed": signs, "order": order, "bits": bits} if order else {}
         assert al.load(saved(m, tmp_path, name, layout), **stated) == m
 
 
 @pytest.mark.parametrize("name", COMPLETE)
 def test_our_own_format_keeps_everything(tmp_path, name):
-    for m in (with_everything(SMALL), al.multiplier("exact")):
+    for m in (with_everything(SMALL), with_everything(MIXED[0]), al.multiplier("exact")):
         assert_same_in_everything(al.load(saved(m, tmp_path, name)), m)
 
 
@@ -239,9 +278,10 @@ def test_our_own_format_keeps_wide_and_float_multipliers(tmp_path, name):
     assert_same_in_everything(al.load(saved(m, tmp_path, "m.npz")), m)
 
 
-def test_the_first_version_of_our_format_stays_readable():
-    m = al.load(Path(__file__).parent / "data" / "multiplier_v1.npz")
-    assert_same_in_everything(m, with_everything(SMALL))
+@pytest.mark.parametrize(("version", "m"), [(1, SMALL), (2, MIXED[0])])
+def test_each_version_of_our_format_stays_readable(version, m):
+    loaded = al.load(Path(__file__).parent / "data" / f"multiplier_v{version}.npz")
+    assert_same_in_everything(loaded, with_everything(m))
 
 
 def test_a_later_version_is_refused(tmp_path):

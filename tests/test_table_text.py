@@ -91,6 +91,7 @@ SPELLINGS = {
     "headers, weights down as B": lines(labelled(["B\\A"], np.transpose(ROWS))),
     "headers, descending": lines(labelled([""], np.flip(ROWS), CODES[::-1], CODES[::-1])),
     "headers of positions": lines(labelled([""], x=range(64), w=range(64))),
+    "headers of values and positions": lines(labelled(["x\\w"], w=range(64))),
     "header row": lines([CODES, *ROWS]),
     "header column": lines(labelled([""])[1:]),
     "header of names": lines([[f"V{i}" for i in range(64)], *ROWS]),
@@ -99,6 +100,7 @@ SPELLINGS = {
     "triples in any order": lines([["x", "w", "product"], *shuffled(TRIPLES)]),
     "triples repeated": lines(TRIPLES + TRIPLES[:5]),
     "triples of patterns": lines([[x & 63, w & 63, p & 0xFFF] for x, w, p in TRIPLES]),
+    "triples of patterns and values": lines([[x & 63, w, p] for x, w, p in TRIPLES]),
     "triples, weight first": lines([["weight", "data", "p"], *([w, x, p] for x, w, p in TRIPLES)]),
     "triples beside exact products": lines(
         [["a", "b", "product", "approx_product"], *([x, w, x * w, p] for x, w, p in TRIPLES)]
@@ -126,6 +128,29 @@ def load(tmp_path, content, name="table.csv", **arguments):
 def test_every_spelling_gives_the_same_multiplier(tmp_path, spelling):
     name = "TABLE.H" if "C array" in spelling else "TABLE.CSV"
     assert load(tmp_path, SPELLINGS[spelling], name) == M
+
+
+MIXED = al.Multiplier.from_function(lambda x, w: x * (w & ~1), 6, (False, True))
+MIXED_ROWS = [[x * (w & ~1) for w in CODES] for x in range(64)]
+MIXED_SPELLINGS = {
+    "no headers": lines(MIXED_ROWS),
+    "bare hex": lines(MIXED.table().view(-1, 1).tolist(), cell=lambda v: f"{v & 0xFFF:03x}"),
+    "headers, blank corner": lines(labelled([""], MIXED_ROWS, range(64))),
+    "headers, weights down": lines(labelled(["w\\x"], np.transpose(MIXED_ROWS), w=range(64))),
+    "headers, descending": lines(
+        labelled(["x\\w"], np.flip(MIXED_ROWS), range(64)[::-1], CODES[::-1])
+    ),
+    "headers in two's complement order": lines(
+        labelled(["x\\w"], MIXED.table().tolist(), range(64), np.fft.ifftshift(CODES))
+    ),
+    "triples": lines(shuffled([[x, w, x * (w & ~1)] for x in range(64) for w in CODES])),
+    "triples of patterns": lines([[x, w & 63, x * (w & ~1)] for x in range(64) for w in CODES]),
+}
+
+
+@pytest.mark.parametrize("spelling", MIXED_SPELLINGS)
+def test_every_spelling_of_mixed_signs(tmp_path, spelling):
+    assert load(tmp_path, MIXED_SPELLINGS[spelling]) == MIXED
 
 
 FAULTS = {

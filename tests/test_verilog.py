@@ -39,6 +39,24 @@ def test_a_file_gives_its_products_name_and_costs(tmp_path):
             True,
         ),
         (
+            "assign p = $signed({1'b0, x & 4'hc}) * w;",
+            "input [3:0] x, input signed [4:0] w, output signed [8:0] p",
+            (4, 5),
+            (False, True),
+        ),
+        (
+            "assign p = $signed(x & 4'hc) * $signed({1'b0, w});",
+            "input [3:0] x, w, output [7:0] p",
+            4,
+            (True, False),
+        ),
+        (  # One unsigned operand makes the whole expression unsigned.
+            "assign p = (x & 4'hc) * w;",
+            "input [3:0] x, input signed [3:0] w, output signed [7:0] p",
+            4,
+            False,
+        ),
+        (
             "always_comb begin p = 0; for (int i = 2; i < 6; i++) if (x[i]) p += w << i; end",
             "input logic clk, input logic [5:0] x, w, output logic [11:0] p",
             6,
@@ -68,6 +86,12 @@ def test_a_file_gives_its_products_name_and_costs(tmp_path):
 )
 def test_styles_of_design(body, ports, bits, signed):
     assert al.load(design(body, ports)) == lopsided(bits, signed)
+
+
+@needs_yosys
+def test_the_reference_design_with_mixed_signs(reference_folder):
+    m = al.load(reference_folder / "designs" / "mixed_sign.v")
+    assert m == al.Multiplier.from_function(lambda x, w: x * w, 4, (False, True))
 
 
 @needs_yosys

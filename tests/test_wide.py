@@ -12,8 +12,8 @@ from test_operators import CONVOLUTIONS, check_conv, check_linear, values
 
 import approx_linear as al
 from approx_linear import reference
+from approx_linear.formats.codes import code_range
 from approx_linear.functional import int_linear
-from approx_linear.multipliers.codes import code_range
 from approx_linear.multipliers.state import from_state, to_state
 
 # One for each functor. The tables are asymmetric, and give no 0 for a code of 0.

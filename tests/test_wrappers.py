@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import approx_linear as al
-from approx_linear.multipliers.codes import telling_codes
+from approx_linear.formats.codes import edge_case_codes
 from approx_linear.toolchain import child
 
 # Asymmetric, and not zero at a zero operand.
@@ -63,7 +63,7 @@ def test_gradient_tables_follow():
 )
 def test_built_ins_are_wrapped_at_every_width(name, device):
     core = al.multiplier(f"{name},signed=false")
-    x, w = (torch.from_numpy(telling_codes(bits, True, 200)) for bits in core.bits)
+    x, w = (torch.from_numpy(edge_case_codes(bits, True, 200)) for bits in core.bits)
     expected = core(x.abs()[:, None], w.abs()) * x.sign()[:, None] * w.sign()
     m = core.skip_zeros().sign_magnitude().skip_zeros()
     assert torch.equal(m(x[:, None], w), expected)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from approx_linear import multipliers
 from approx_linear.analysis.codes import Codes
+from approx_linear.formats.codes import all_codes, is_wide
 from approx_linear.multipliers import Metrics, Multiplier
-from approx_linear.multipliers.codes import all_codes, is_wide
 
 _BINS_AT_ONCE = 1 << 22
 _QUANTILES = 1024

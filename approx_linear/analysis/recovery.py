@@ -14,13 +14,13 @@ from approx_linear.analysis.moments import estimate, following, mean_of, sums_of
 from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.analysis.wiring import choose_wiring, split_error
 from approx_linear.analysis.workloads import record
+from approx_linear.formats.codes import all_codes
 from approx_linear.functional.product import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
 from approx_linear.models.sites import products
 from approx_linear.models.snapshot import Snapshot
 from approx_linear.multipliers.circuit import ExactFloat
-from approx_linear.multipliers.codes import all_codes
 from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Product
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from approx_linear.analysis.codes import Codes, codes_of
 from approx_linear.analysis.passes import Passes
+from approx_linear.formats.codes import all_codes, is_wide
 from approx_linear.functional import int_linear
 from approx_linear.models.batches import Forward
 from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import all_codes, is_wide
 from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Product
 

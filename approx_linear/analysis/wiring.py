@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from approx_linear.analysis.histograms import Histogram
+from approx_linear.formats.codes import all_codes, is_wide
 from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import all_codes, is_wide
 from approx_linear.nn import Adjustment
 
 # What a squared mean error counts for, beside a variance, when the bias is going to absorb it.

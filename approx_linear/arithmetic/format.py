@@ -11,7 +11,7 @@ from torch import Tensor
 from approx_linear.arithmetic import quantizer, tracing
 from approx_linear.arithmetic.quantizer import Quantized
 from approx_linear.arithmetic.scales import GivenScales
-from approx_linear.multipliers.codes import MAX_BITS, MIN_BITS, code_range
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, code_range
 
 AUTO = "auto"
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from approx_linear import multipliers
 from approx_linear.arithmetic import tracing
 from approx_linear.arithmetic.format import AUTO, Format, check_pickle_version, format_of
+from approx_linear.formats.codes import code_range
 from approx_linear.multipliers import Multiplier, MultiplierLike
 from approx_linear.multipliers.builtin import exact_name
 from approx_linear.multipliers.circuit import ExactFloat
-from approx_linear.multipliers.codes import code_range
 
 _PICKLE_VERSION = 1
 _NEXT_FIELD = re.compile(r";(?=\s*\w+\s*=)")

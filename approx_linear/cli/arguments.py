@@ -7,9 +7,8 @@ from typing import get_args
 
 import torch
 
-from approx_linear.formats import load
 from approx_linear.formats.inference import Order
-from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.multipliers import Multiplier, load, multiplier
 
 _HINTS = ("signed", "bits", "order", "key", "format", "function", "top", "ports")
 

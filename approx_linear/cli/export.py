@@ -5,7 +5,7 @@ import argparse
 from approx_linear.cli import arguments
 from approx_linear.cli.inspection import operands
 from approx_linear.cli.output import Result
-from approx_linear.multipliers.base import COSTS
+from approx_linear.multipliers.parts import COSTS
 
 SUMMARY = "Write a built-in, a table file, a C model or a Verilog design as a table file."
 EXAMPLE = "mul8u_2AC.v mul8u_2AC.bin --layout tfapprox"

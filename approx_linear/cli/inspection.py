@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from approx_linear.cli import arguments
 from approx_linear.cli.output import Result
+from approx_linear.formats.codes import is_wide
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import is_wide
 from approx_linear.report.export import facts
 from approx_linear.report.text import UNKNOWN, table
 

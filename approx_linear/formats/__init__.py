@@ -1,5 +1,1 @@
-"""Multipliers in files: one reader and writer to a module."""
-
-from approx_linear.formats.loading import load
-
-__all__ = ["load"]
+"""Multipliers in files. Readers return plain records, and writers take them."""

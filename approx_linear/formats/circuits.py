@@ -1,93 +1,103 @@
-"""Tells C models and Verilog designs from table files, and passes each to its reader."""
+"""What C models and Verilog designs have in common: sign, operand order and cost comments."""
 
-import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
-from approx_linear.formats import c_model, verilog
-from approx_linear.formats.inference import Hints
-from approx_linear.multipliers import Multiplier
-from approx_linear.toolchain.child import check_timeout
+from approx_linear.formats.codes import Signs
+from approx_linear.formats.inference import (
+    MIXED,
+    NEAR,
+    SIGNED,
+    UNSIGNED,
+    WHICH_SIGNS,
+    Hints,
+    Reading,
+    beats,
+    measure,
+    pattern_width,
+    warn_if_beaten,
+)
+from approx_linear.formats.names import is_weight_first
+from approx_linear.formats.records import TruthTable
 
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-"""A file, the text of a C model or of a Verilog design, or the files of a Verilog design."""
+Evaluate = Callable[[NDArray[np.int64], NDArray[np.int64], Signs], NDArray[np.int64]]
+"""A model's outputs as [x, w], given two lists of bit patterns and their signs."""
 
-_VERILOG_SUFFIXES = (".v", ".sv")
-_C_SUFFIXES = (".c", ".h")
-_OTHER_LANGUAGES = {".vhd": "VHDL", ".vhdl": "VHDL", ".py": "Python"}
-_MAX_MODEL_BYTES = 1 << 24  # A larger C file is taken for an array.
+_SAMPLE_SIDE = 128
+_COSTS = {
+    "power_mw": ("PWR|POWER", {"w": 1e3, "mw": 1.0, "uw": 1e-3, "nw": 1e-6}),
+    "area_um2": ("AREA", {"um2": 1.0, "um^2": 1.0, "mm2": 1e6, "mm^2": 1e6}),
+    "delay_ns": ("DELAY", {"us": 1e3, "ns": 1.0, "ps": 1e-3}),
+}
 
 
-def read_circuit(
-    source: Source,
-    hints: Hints,
-    format: str | torch.dtype | None,
-    function: str | None,
-    top: str | None,
-    ports: Sequence[str] | None,
-    timeout: float,
-) -> Multiplier | Path:
-    """The multiplier of a circuit, or the path of a file that holds none and may hold a table."""
-    timeout = check_timeout(timeout)
-    _check_names(function, top, ports)
-    if design := _as_verilog(source):
-        _refuse("a Verilog design", function=function, format=format)
-        return verilog.read(design, hints, top, ports, timeout)
-    model = source if isinstance(source, str) and _is_c_text(source) else _as_path(source)
-    if isinstance(model, str) or _is_c_file(model, function):
-        _refuse("a C model", top=top, ports=ports)
-        return c_model.read(model, hints, function, format, timeout)
-    if language := _OTHER_LANGUAGES.get(model.suffix.lower()):
+def read_signs(
+    evaluate: Evaluate, bits: tuple[int, int], hints: Hints, declared: Signs, label: str
+) -> Reading:
+    """The stated or declared signs if the products are near the exact ones, or else others.
+
+    `return x * w` is right in several readings, so the declaration has to come first. A mixed one
+    is first tried as unsigned: Verilog multiplies it so, and in C `int` is often just a container.
+    """
+    if hints.order == "offset":
+        raise ValueError(f"order is 'offset', but {label} is a circuit, not a table; leave it out")
+    random = np.random.default_rng(0)
+    x, w = (random.permutation(1 << width)[:_SAMPLE_SIDE] for width in bits)
+    cells = (x[:, None] << bits[1] | w).ravel()
+
+    def read(signs: Signs) -> Reading:
+        sample = evaluate(x, w, signs).ravel()
+        pattern_bits = pattern_width(int(sample.min()), int(sample.max()), sum(bits), signs)
+        return measure(sample, cells, bits, signs, False, pattern_bits)
+
+    first = read(hints.signs or (SIGNED if all(declared) else UNSIGNED))
+    if first.distance <= NEAR:
+        return first
+    for signs in (UNSIGNED, SIGNED, *MIXED):
+        try:
+            other = first if signs == first.signs else read(signs)
+        except (ValueError, TimeoutError):  # A model need not survive codes it was not made for.
+            continue
+        if beats(other, first):
+            if hints.signs is None:
+                return other
+            warn_if_beaten(first, other, label)
+            break
+    if hints.signs is None:
         raise ValueError(
-            f"{model} is {language}, and a circuit must be C or Verilog; convert it, and name it "
-            ".c or .v"
+            f"{label} is far from the exact product with {first}, and with the other signs too; "
+            f"pass {WHICH_SIGNS}, and bits= if the widths are wrong"
         )
-    _refuse("a table file", function=function, top=top, ports=ports)
-    return model
+    return first
 
 
-def _as_path(source: object) -> Path:
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(
-            f"load was given {source!r:.80}; pass a path, C or Verilog source, or a list of "
-            "Verilog files"
+def tabulate(evaluate: Evaluate, reading: Reading) -> TruthTable:
+    x, w = (np.arange(1 << width) for width in reading.bits)
+    return reading.table(evaluate(x, w, reading.signs))
+
+
+def note_operand_order(names: Sequence[str], label: str) -> None:
+    first, second = names
+    if is_weight_first(first, second):
+        warnings.warn(
+            f"{label} takes its operands as ({first}, {second}), so the activation is {first} and "
+            f"the weight is {second}; call .swapped() to make {second} the activation",
+            stacklevel=2,
         )
-    return Path(source).expanduser()
 
 
-def _as_verilog(source: Source) -> list[Path] | str | None:
-    if isinstance(source, list | tuple):
-        return [_as_path(file) for file in source]
-    if isinstance(source, str) and ";" in source and re.search(r"\bendmodule\b", source):
-        return source
-    file = _as_path(source)
-    return [file] if file.suffix.lower() in _VERILOG_SUFFIXES else None
-
-
-def _is_c_text(source: str) -> bool:
-    return "\n" in source.strip() or re.search(r"\)\s*\{.*;", source) is not None
-
-
-def _is_c_file(file: Path, function: str | None) -> bool:
-    if file.suffix.lower() not in _C_SUFFIXES or not file.is_file():
-        return False
-    return file.stat().st_size <= _MAX_MODEL_BYTES and bool(function or c_model.is_model(file))
-
-
-def _check_names(function: object, top: object, ports: object) -> None:
-    for argument, name in {"function": function, "top": top}.items():
-        if not isinstance(name, str | None):
-            raise TypeError(f"{argument} is {name!r}; pass its name as a string")
-    if ports is not None and not (
-        isinstance(ports, list | tuple) and all(isinstance(name, str) for name in ports)
-    ):
-        raise TypeError(f"ports is {ports!r}; pass the names of (activation, weight, product)")
-
-
-def _refuse(kind: str, **arguments: object) -> None:
-    for argument, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{argument} is {value!r}, but {kind} has none; leave it out")
+def read_costs(text: str) -> dict[str, float]:
+    """The costs in comments such as `// PDK45_PWR = 0.311 mW`."""
+    costs = {}
+    for cost, (label, units) in _COSTS.items():
+        pattern = (
+            rf"(?im)^[ \t]*(?://|/?\*)[ \t*]*(?:\w+_)?(?:{label})[ \t]*[=:][ \t]*"
+            rf"(\d+\.?\d*(?:e[-+]?\d\d?)?)[ \t]*({'|'.join(map(re.escape, units))})\b"
+        )
+        if match := re.search(pattern, text):
+            costs[cost] = float(match[1]) * units[match[2].lower()]
+    return costs

@@ -3,22 +3,28 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import (
+from approx_linear.formats.codes import (
     MAX_BITS,
     MAX_TABLE_BITS,
     MIN_BITS,
+    Signs,
     check_bits,
-    check_signed,
+    check_signs,
+    signed_argument,
 )
+from approx_linear.formats.records import TruthTable
 
 Order = Literal["twos_complement", "offset"]
-"""How a signed table is indexed: row 0 is the code 0, or it is the most negative code."""
+"""How a signed operand indexes a table: index 0 is the code 0, or the most negative code."""
+
+UNSIGNED, SIGNED = (False, False), (True, True)
+MIXED = (False, True), (True, False)
+WHICH_SIGNS = "signed=True or signed=False, or a pair of them for (activation, weight)"
 
 # A reading's distance is its mean absolute error over the mean absolute exact product, so a table
 # of zeros is at 1. A good table read in a wrong way is at 1 or more.
@@ -32,7 +38,7 @@ _SAMPLE = 1 << 13
 class Hints:
     """What the caller of `load` stated. None leaves it to be inferred."""
 
-    signed: bool | None = None
+    signs: Signs | None = None
     order: Order | None = None
     bits: tuple[int, int] | None = None
 
@@ -44,10 +50,21 @@ class Hints:
                 "if it is the most negative code"
             )
         return Hints(
-            None if signed is None else check_signed(signed),
+            None if signed is None else check_signs(signed),
             order,
             None if bits is None else check_bits(bits),
         )
+
+
+class Labels(NamedTuple):
+    """What a file states by listing its operands.
+
+    An operand with negative labels is signed. One that is listed from zero is unsigned, unless the
+    products show its labels to be bit patterns or positions.
+    """
+
+    signs: Signs
+    offset: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +72,7 @@ class Reading:
     """One way to take a list of numbers for a table."""
 
     bits: tuple[int, int]
-    signed: bool
+    signs: Signs
     offset: bool
     pattern_bits: int
     """If not 0, products are bit patterns of this width, written with the wrong signedness."""
@@ -64,17 +81,24 @@ class Reading:
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         """Values in the file's order as [x, w], indexed by bit pattern."""
         grid = values.reshape(1 << self.bits[0], 1 << self.bits[1])
-        return np.fft.ifftshift(grid) if self.offset else grid
+        return np.fft.ifftshift(grid, signed_axes(self.signs)) if self.offset else grid
 
     def products(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        return _from_patterns(values, self.pattern_bits, self.signed)
+        return _from_patterns(values, self.pattern_bits, any(self.signs))
 
-    def multiplier(self, values: NDArray[np.int64]) -> Multiplier:
-        return Multiplier.from_table(self.arrange(self.products(values)), self.signed)
+    def table(self, values: NDArray[np.int64]) -> TruthTable:
+        return TruthTable(self.arrange(self.products(values)), self.signs)
 
     def __str__(self) -> str:
-        order = f", order={'offset' if self.offset else 'twos_complement'!r}" * self.signed
-        return f"signed={self.signed}{order}, bits={self.bits} (mean error {self.distance:.1%})"
+        order = f", order={'offset' if self.offset else 'twos_complement'!r}" * any(self.signs)
+        return (
+            f"signed={signed_argument(self.signs)}{order}, bits={self.bits} "
+            f"(mean error {self.distance:.1%})"
+        )
+
+
+def signed_axes(signs: Signs) -> list[int]:
+    return [axis for axis, signed in enumerate(signs) if signed]
 
 
 def is_near(values: NDArray[Any]) -> bool:
@@ -82,10 +106,10 @@ def is_near(values: NDArray[Any]) -> bool:
     return any(reading.distance <= NEAR for reading in _readings(values.astype(np.int64)))
 
 
-def choose(values: NDArray[np.int64], hints: Hints, source: str, lean_unsigned: bool) -> Reading:
+def choose(values: NDArray[np.int64], hints: Hints, source: str, labels: Labels | None) -> Reading:
     """The nearest reading of a grid or a flat list that the hints allow.
 
-    It is an error unless that one is clearly the nearest, or the file leans to the unsigned one.
+    It is an error unless that one is clearly the nearest, or the file's labels state another.
     """
     readings = sorted(_readings(values), key=lambda reading: reading.distance)
     allowed = [reading for reading in readings if _allows(hints, reading)]
@@ -95,24 +119,35 @@ def choose(values: NDArray[np.int64], hints: Hints, source: str, lean_unsigned: 
             f"{values.size}; leave bits out, or pass widths that add up to "
             f"{sum(readings[0].bits)}"
         )
+    if labels:
+        stated = {*signed_axes(labels.signs)}
+        allowed = [one for one in allowed if stated <= {*signed_axes(one.signs)}] or allowed
+    if not labels or labels.signs not in MIXED:
+        allowed = _without_doubtful_mixed(allowed)
     # A grid is taken to have its own shape and a list to be square, unless that is clearly wrong.
     plain = [reading for reading in allowed if reading.bits == _plain_bits(values.shape)]
     if plain and not beats(allowed[0], plain[0]):
         allowed = plain
     best, *others = allowed
     if others and not beats(best, others[0]):
-        unsigned = [reading for reading in allowed if not reading.signed]
-        if not (lean_unsigned and unsigned):
+        labelled = [one for one in allowed if (one.signs, one.offset) == labels]
+        if not labelled:
             raise ValueError(_undecided(allowed))
-        best = unsigned[0]
+        best = labelled[0]
     warn_if_beaten(best, readings[0], source)
     _warn_if_counted_from_one(values, best, source)
     return best
 
 
+def _without_doubtful_mixed(readings: list[Reading]) -> list[Reading]:
+    """Mixed signs are rare, so they count only if they beat every reading with equal signs."""
+    equal = [reading for reading in readings if reading.signs not in MIXED]
+    return equal if equal and not beats(readings[0], equal[0]) else readings
+
+
 def _warn_if_counted_from_one(values: NDArray[np.int64], reading: Reading, source: str) -> None:
     """Loops in MATLAB and spreadsheets often run over the operands 1 to 256."""
-    if reading.signed:
+    if any(reading.signs):
         return
     step = [1 << max(bits - 7, 0) for bits in reading.bits]
     x, w = np.ogrid[: 1 << reading.bits[0] : step[0], : 1 << reading.bits[1] : step[1]]
@@ -150,9 +185,10 @@ def _readings(values: NDArray[np.int64]) -> list[Reading]:
     sample = values.reshape(-1)[cells]
     least, greatest = int(values.min()), int(values.max())
     return [
-        measure(sample, cells, bits, signed, offset, pattern_width(least, greatest, total, signed))
+        measure(sample, cells, bits, signs, offset, pattern_width(least, greatest, total, signs))
         for bits in splits
-        for signed, offset in ((False, False), (True, False), (True, True))
+        for signs in (UNSIGNED, SIGNED, *MIXED)
+        for offset in ((False, True) if any(signs) else (False,))
     ]
 
 
@@ -160,27 +196,28 @@ def measure(
     sample: NDArray[np.int64],
     cells: NDArray[np.int64],
     bits: tuple[int, int],
-    signed: bool,
+    signs: Signs,
     offset: bool,
     pattern_bits: int,
 ) -> Reading:
     exact = np.ones(len(cells))
-    for index, width in zip(np.divmod(cells, 1 << bits[1]), bits, strict=True):
-        exact *= index - (1 << (width - 1)) if offset else _from_patterns(index, width, signed)
+    for index, width, signed in zip(np.divmod(cells, 1 << bits[1]), bits, signs, strict=True):
+        is_offset = signed and offset
+        exact *= index - (1 << (width - 1)) if is_offset else _from_patterns(index, width, signed)
 
     def distance(products: NDArray[np.int64]) -> float:
         return float(np.abs(products - exact).sum() / np.abs(exact).sum())
 
     as_written = distance(sample)
-    as_patterns = distance(_from_patterns(sample, pattern_bits, signed))
+    as_patterns = distance(_from_patterns(sample, pattern_bits, any(signs)))
     if as_patterns * _PATTERN_MARGIN < as_written:
-        return Reading(bits, signed, offset, pattern_bits, as_patterns)
-    return Reading(bits, signed, offset, 0, as_written)
+        return Reading(bits, signs, offset, pattern_bits, as_patterns)
+    return Reading(bits, signs, offset, 0, as_written)
 
 
-def pattern_width(least: int, greatest: int, product_bits: int, signed: bool) -> int:
+def pattern_width(least: int, greatest: int, product_bits: int, signs: Signs) -> int:
     """The width at which the numbers could be patterns of the other signedness, or 0."""
-    if signed:
+    if any(signs):
         width = greatest.bit_length()
         return width if least >= 0 and product_bits <= width <= 32 else 0
     half = 1 << (product_bits - 1)
@@ -202,12 +239,13 @@ def _plain_bits(shape: tuple[int, ...]) -> tuple[float, float]:
 
 
 def _allows(hints: Hints, reading: Reading) -> bool:
-    signed = True if hints.signed is None and hints.order == "offset" else hints.signed
     order = "offset" if reading.offset else "twos_complement"
+    if any(reading.signs):
+        fits_order = hints.order in (None, order)
+    else:  # Offset order implies a signed operand, unless the signs are stated too.
+        fits_order = hints.order != "offset" or hints.signs is not None
     return (
-        hints.bits in (None, reading.bits)
-        and signed in (None, reading.signed)
-        and (not reading.signed or hints.order in (None, order))
+        fits_order and hints.bits in (None, reading.bits) and hints.signs in (None, reading.signs)
     )
 
 
@@ -217,9 +255,9 @@ def beats(one: Reading, other: Reading) -> bool:
 
 def _undecided(readings: list[Reading]) -> str:
     open_questions: dict[str, set[object]] = {
-        "signed=True or signed=False": {reading.signed for reading in readings},
+        WHICH_SIGNS: {reading.signs for reading in readings},
         "order='twos_complement' or order='offset' if it is signed": {
-            reading.offset for reading in readings if reading.signed
+            reading.offset for reading in readings if any(reading.signs)
         },
         "bits=(activation bits, weight bits)": {reading.bits for reading in readings},
     }

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from approx_linear import multipliers
+from approx_linear.formats.codes import code_range, is_wide
 from approx_linear.functional import operators
 from approx_linear.functional.kernels import kernel_index
 from approx_linear.multipliers import MultiplierLike
-from approx_linear.multipliers.codes import check_codes, code_range, is_wide
+from approx_linear.multipliers.operands import check_codes
 
 _MOST_COPIED_BYTES = 96 << 20
 

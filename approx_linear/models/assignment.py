@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from approx_linear.multipliers import Multiplier, multiplier, state
-from approx_linear.multipliers.base import COSTS
 from approx_linear.multipliers.builtin import _from_name, builtin_name
+from approx_linear.multipliers.headers import write_header
+from approx_linear.multipliers.parts import COSTS
 
 _FORMAT = "approx_linear.assignment"
 _VERSION = 1
@@ -97,7 +98,7 @@ def _write(m: Multiplier) -> dict[str, Any]:
 def _read(entry: Mapping[str, Any]) -> Multiplier:
     if "builtin" in entry:
         return _from_name(entry["builtin"]).replace(**{cost: entry.get(cost) for cost in COSTS})
-    header = state.write_header(entry["header"]["version"], entry["header"])
+    header = write_header(entry["header"]["version"], entry["header"])
     return state.from_state(
         {"header": header} | {k: _unpack(a) for k, a in entry["arrays"].items()}
     )

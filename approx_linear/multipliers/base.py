@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,22 +11,16 @@ import torch
 from torch import Tensor
 
 from approx_linear import _C
-from approx_linear.multipliers import files, wrappers
+from approx_linear.formats.codes import Signs, check_bits, check_signs, describe_operands
+from approx_linear.multipliers import saving, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
 from approx_linear.multipliers.circuit_state import read_circuit, write_circuit
-from approx_linear.multipliers.codes import (
-    Signs,
-    as_operands,
-    check_bits,
-    check_signs,
-    describe_operands,
-)
 from approx_linear.multipliers.floats import MantissaTable, format_name
 from approx_linear.multipliers.gradients import Tables, check_has_table, own_tables
 from approx_linear.multipliers.metrics import Metrics
+from approx_linear.multipliers.operands import as_operands
+from approx_linear.multipliers.parts import COSTS, Parts
 from approx_linear.multipliers.table import Table
-
-COSTS = ("power_mw", "area_um2", "delay_ns")
 
 _PICKLE_VERSION = 2
 _SWAPPED = " (swapped)"
@@ -199,14 +194,14 @@ class Multiplier:
         name = f"{self.name} (zeros skipped)"
         return dataclasses.replace(self, _circuit=circuit, name=name, _gradients=tables)
 
-    def save(self, path: files.FilePath, layout: str | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], layout: str | None = None) -> None:
         """Writes a file for `approx_linear.load`, or for another tool.
 
         The suffix chooses the layout. `.npz`, `.pt` and `.safetensors` keep everything; `.csv`,
         `.txt`, `.npy`, `.h` and `.bin` keep the products. `layout` may name a tool instead:
         "tfapprox", "approxflow", "approxtorch", "adapt", "transaxx", "tram" or "approxtrain".
         """
-        files.save(self, path, layout)
+        saving.save(self._parts(), path, layout)
 
     def replace(
         self,
@@ -225,6 +220,10 @@ class Multiplier:
             self.delay_ns if delay_ns is None else delay_ns,
             self._gradients,
         )
+
+    def _parts(self) -> Parts:
+        costs = {cost: getattr(self, cost) for cost in COSTS}
+        return Parts(self._circuit, self.name, costs, self.gradients)
 
     def _native(self, device: torch.device) -> Native:
         """What the operators take in place of this multiplier. Prepared once per device."""

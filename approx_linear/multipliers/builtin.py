@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from approx_linear._C import Formula, FormulaKind
-from approx_linear.multipliers import files
+from approx_linear.formats.codes import Signs, all_pairs, is_wide
 from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
-from approx_linear.multipliers.codes import Signs, all_pairs, is_wide
 from approx_linear.multipliers.floats import FORMATS, FloatFormula, Format, format_name
+from approx_linear.multipliers.loading import load_current
 from approx_linear.multipliers.options import Options, suggest
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import LEAST_DRUM_K, WideFormula
@@ -41,7 +41,7 @@ def multiplier(name: MultiplierLike) -> Multiplier:
     if isinstance(name, Multiplier):
         return name
     if isinstance(name, os.PathLike) or (isinstance(name, str) and _is_path(name)):
-        return files.load(name)
+        return load_current(name)
     if not isinstance(name, str):
         raise TypeError(
             f"the multiplier is a {type(name).__name__}; pass a name such as 'drum:k=4', a path, "

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear import _C
-from approx_linear.multipliers.codes import Signs
+from approx_linear.formats.codes import Signs
 from approx_linear.multipliers.metrics import Metrics
 
 Native = tuple[Tensor, str]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from approx_linear.formats.codes import check_bits, check_signs, signed_argument
 from approx_linear.multipliers import compiled
 from approx_linear.multipliers.circuit import Circuit, ExactFloat
-from approx_linear.multipliers.codes import check_bits, check_signs, signed_argument
 from approx_linear.multipliers.floats import FloatFormula, Format, MantissaTable
 from approx_linear.multipliers.magnitudes import SignMagnitudeArray
 from approx_linear.multipliers.table import Table

@@ -4,7 +4,6 @@ What is stored of one is a digest. It means something only to a process that has
 """
 
 import threading
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,23 +13,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
-from approx_linear.multipliers.circuit import Circuit, Native
-from approx_linear.multipliers.codes import (
+from approx_linear.formats.codes import (
     MAX_TABLE_BITS,
-    Signs,
     all_pairs,
-    check_codes,
-    check_signs,
     check_table_bits,
+    edge_case_codes,
     sample_pairs,
-    signed_argument,
-    telling_codes,
 )
+from approx_linear.formats.records import CModel, Trial
+from approx_linear.multipliers.circuit import Circuit, Native
 from approx_linear.multipliers.floats import FORMATS, FloatCircuit, Format
 from approx_linear.multipliers.metrics import Metrics, measure
+from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
 from approx_linear.toolchain import cache
-from approx_linear.toolchain.function import Function
 
 # The logic that can be put around a function, as C. Their order makes no difference.
 _WRAPPERS = {
@@ -42,47 +38,36 @@ _WRAPPERS = {
     ),
 }
 _CHECKED_CODES = 256
-UNDEFINED = (
+_UNDEFINED = (
     "what C leaves undefined, such as signed overflow, a shift by the type's width or "
     "__builtin_clz(0)"
 )
 
 
-@dataclass(frozen=True)
-class Model:
-    """A C function, and how its arguments and its result are read."""
-
-    name: str
-    function: Function
-    call: str
-    """A C expression for the product of the operands `x` and `w`."""
-    bits: tuple[int, int] = (0, 0)
-    signed: bool | Signs = True
-    largest: int = 0
-    """No product has a greater magnitude."""
-    format: str | None = None
-    """That of the operands if they are floats. The three fields above are for integers."""
-
-    @property
-    def signs(self) -> Signs:
-        return check_signs(self.signed)
-
-    @cached_property
-    def digest(self) -> str:
-        reading = f"{self.call} {self.bits} {signed_argument(self.signs)} {self.format}"
-        return cache.digest(" ".join(self.function.own_text.split()), reading)
-
-
-_models: dict[str, Model] = {}
+_models: dict[str, CModel] = {}
 _loading = threading.Lock()
 
 
-def register(model: Model) -> "Compiled":
+def register(model: CModel) -> "Compiled":
     """The model's circuit, built for the CPU. From now on, checkpoints can refer to it."""
     circuit = _circuit(model, ())
     circuit.place(torch.device("cpu"))
+    if model.trial:
+        _compare_with_trial(circuit, model.trial)
     _models[model.digest] = model
     return circuit
+
+
+def _compare_with_trial(circuit: "Compiled", trial: Trial) -> None:
+    """The kernels' build is vectorised, which changes results that C leaves undefined."""
+    x, w, expected = trial
+    found = circuit.multiply(torch.from_numpy(x[:, None]), torch.from_numpy(w)).numpy()
+    if (differ := np.argwhere(found != expected)).size:
+        i, j = differ[0]
+        raise ValueError(
+            f"{circuit.model.function.label} gives {expected[i, j]} when called alone and "
+            f"{found[i, j]} in the kernels for the operands {x[i]} and {w[j]}; remove {_UNDEFINED}"
+        )
 
 
 def restore(digest: str, name: str, wrappers: list[str]) -> "Compiled":
@@ -101,14 +86,14 @@ def restore(digest: str, name: str, wrappers: list[str]) -> "Compiled":
     return _circuit(_models[digest], tuple(wrappers))
 
 
-def _circuit(model: Model, wrappers: tuple[str, ...]) -> "Compiled":
+def _circuit(model: CModel, wrappers: tuple[str, ...]) -> "Compiled":
     return (CompiledFloat if model.format else CompiledInteger)(model, wrappers)
 
 
 class Compiled(Circuit):
     """A model inside some of `_WRAPPERS`, the innermost first."""
 
-    model: Model
+    model: CModel
     wrappers: tuple[str, ...]
 
     @property
@@ -174,7 +159,7 @@ class Compiled(Circuit):
 class CompiledInteger(Compiled):
     is_float = False
 
-    def __init__(self, model: Model, wrappers: tuple[str, ...]) -> None:
+    def __init__(self, model: CModel, wrappers: tuple[str, ...]) -> None:
         super().__init__()
         self.model, self.wrappers = model, wrappers
         self.bits = model.bits
@@ -216,7 +201,7 @@ class CompiledInteger(Compiled):
     def _compare_with_cpu(self, native: Native) -> None:
         """Where C leaves a result undefined, the two compilers may give different ones."""
         x, w = (
-            telling_codes(bits, signed, _CHECKED_CODES)
+            edge_case_codes(bits, signed, _CHECKED_CODES)
             for bits, signed in zip(self.bits, self.signs, strict=True)
         )
         rows, columns = (
@@ -230,7 +215,7 @@ class CompiledInteger(Compiled):
             i, j = differ[0]
             raise ValueError(
                 f"{self.model.function.label} gives {expected[i, j]} on the CPU and {found[i, j]} "
-                f"on the GPU for the operands {x[i]} and {w[j]}; remove {UNDEFINED}"
+                f"on the GPU for the operands {x[i]} and {w[j]}; remove {_UNDEFINED}"
             )
 
     def _products(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -239,7 +224,7 @@ class CompiledInteger(Compiled):
 
 
 class CompiledFloat(Compiled, FloatCircuit):
-    def __init__(self, model: Model, wrappers: tuple[str, ...]) -> None:
+    def __init__(self, model: CModel, wrappers: tuple[str, ...]) -> None:
         name = str(model.format)
         super().__init__(Format(name, FORMATS[name][1]))
         self.model, self.wrappers = model, wrappers

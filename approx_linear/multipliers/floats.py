@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
+from approx_linear.formats.codes import sample_pairs
 from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.codes import sample_pairs
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.options import suggest
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
+from approx_linear.formats.records import CModel
 from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.compiled import CompiledInteger, Model
+from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.wide import WideFormula
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT
 from approx_linear.toolchain.function import Function
@@ -32,7 +33,7 @@ class SignMagnitudeArray(CompiledInteger):
         source = f"static inline long al_model(int x, int w) {{ return {_kept_products(core)}; }}\n"
         function = Function("a sign-magnitude array", DEFAULT_TIMEOUT, source, source, False)
         largest = 1 << (sum(core.bits) - 2)
-        model = Model("array", function, "al_model(x, w)", core.bits, False, largest)
+        model = CModel("array", function, "al_model(x, w)", core.bits, core.signs, largest)
         super().__init__(model, ("sign_magnitude",))
 
     def swapped(self) -> Circuit:

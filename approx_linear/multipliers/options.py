@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from approx_linear.multipliers.codes import Signs, check_bits
+from approx_linear.formats.codes import Signs, check_bits
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
-from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.codes import (
+from approx_linear.formats.codes import (
     MAX_BITS,
     MIN_BITS,
     Signs,
     all_pairs,
-    check_codes,
     check_signs,
     check_table_bits,
     is_wide,
     signed_argument,
 )
+from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.metrics import Metrics, measure
+from approx_linear.multipliers.operands import check_codes
 
 _SIDES = [1 << bits for bits in range(MIN_BITS, MAX_BITS + 1)]
 _INT32 = np.iinfo(np.int32)

@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
-from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.codes import (
+from approx_linear.formats.codes import (
     MAX_TABLE_BITS,
     Signs,
     all_codes,
-    check_codes,
     check_signs,
     check_table_bits,
     is_wide,
     sample_pairs,
     signed_argument,
 )
+from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.metrics import Metrics, measure
+from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
 
 LEAST_DRUM_K = 2

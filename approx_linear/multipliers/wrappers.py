@@ -2,8 +2,8 @@
 
 import torch
 
+from approx_linear.formats.codes import MAX_TABLE_BITS, all_codes
 from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.codes import MAX_TABLE_BITS, all_codes
 from approx_linear.multipliers.compiled import Compiled
 from approx_linear.multipliers.gradients import Tables
 from approx_linear.multipliers.magnitudes import SignMagnitudeArray, signed_formula

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import Circuit
-from approx_linear.multipliers.codes import check_codes
+from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
 
 _STEPS = ("swapped", "remapped", "corrected")

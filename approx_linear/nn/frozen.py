@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
 from approx_linear.functional.options import Options
 from approx_linear.functional.product import weight_ranges
-from approx_linear.multipliers.codes import is_wide
 
 
 class FrozenWeight(NamedTuple):

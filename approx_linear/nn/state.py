@@ -8,6 +8,7 @@ from torch import Tensor
 
 from approx_linear.functional.options import Options
 from approx_linear.multipliers import state as multiplier_state
+from approx_linear.multipliers.headers import read_header, write_header
 from approx_linear.nn.adjustment import Adjustment
 
 KEY_PREFIX = "approx_"
@@ -34,7 +35,7 @@ def to_state(
     }
     if adjustment is not None:
         fields["adjustment"] = adjustment.steps()
-    state = {"header": multiplier_state.write_header(_VERSION, fields)}
+    state = {"header": write_header(_VERSION, fields)}
     for key, tensor in multiplier_state.to_state(options.multiplier).items():
         state[_MULTIPLIER + key] = tensor
     if isinstance(gradient, tuple | list):
@@ -51,7 +52,7 @@ def to_state(
 def from_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor | None, Adjustment]:
     """The arguments of `configure`, the ranges and the adjustment."""
     try:
-        fields = multiplier_state.read_header(state["header"], _VERSION, "the layer")
+        fields = read_header(state["header"], _VERSION, "the layer")
         options = {name: fields[name] for name in ("per_token", "per_channel", "range_momentum")}
         options["multiplier"] = multiplier_state.from_state(take(dict(state), _MULTIPLIER))
         options["gradient"] = fields["gradient"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from approx_linear.multipliers import Metrics, Multiplier
-from approx_linear.multipliers.base import COSTS
+from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.records import Point, Record, SearchRecord, SensitivityRecord, SweepRecord
 from approx_linear.report.text import UNKNOWN, printable
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from approx_linear._version import __version__
-from approx_linear.multipliers.base import COSTS
+from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.export import METRICS, facts
 from approx_linear.report.records import (
     Record,

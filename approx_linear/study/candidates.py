@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from approx_linear.formats import load
-from approx_linear.multipliers import Multiplier, MultiplierLike, multiplier
-from approx_linear.multipliers.base import COSTS
+from approx_linear.multipliers import Multiplier, MultiplierLike, load, multiplier
 from approx_linear.multipliers.builtin import BUILTINS, builtin_name
+from approx_linear.multipliers.parts import COSTS
 
 Multipliers: TypeAlias = MultiplierLike | Iterable[MultiplierLike] | Mapping[str, MultiplierLike]
 Sheet: TypeAlias = list[dict[str, str]]

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from numpy.typing import NDArray
 
+from approx_linear.formats.codes import code_range
 from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import code_range
 from approx_linear.report.figures import style
 from approx_linear.report.figures.style import LABEL, LITERAL, SMALL
 

@@ -1,13 +1,12 @@
-"""`Multiplier.save`: picks the writer for a file, and replaces the file in one step."""
+"""Picks the writer for a file, and replaces the file in one step."""
 
-import os
 import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from approx_linear.formats import (
-    approxtrain,
+from approx_linear.formats.records import State, TruthTable
+from approx_linear.formats.tables import (
     c_array,
     delimited,
     numpy_file,
@@ -16,12 +15,13 @@ from approx_linear.formats import (
     torch_file,
     triples,
 )
-from approx_linear.multipliers import Multiplier
 
-_WRITERS: dict[str, Callable[[Multiplier], bytes]] = {
+STATE_WRITERS: dict[str, Callable[[State], bytes]] = {
     "npz": numpy_file.write_npz,
     "pt": torch_file.write,
     "safetensors": safetensors_file.write,
+}
+TABLE_WRITERS: dict[str, Callable[[TruthTable], bytes]] = {
     "npy": numpy_file.write_npy,
     "csv": partial(delimited.write_labelled, separator=","),
     "tsv": partial(delimited.write_labelled, separator="\t"),
@@ -31,8 +31,8 @@ _WRITERS: dict[str, Callable[[Multiplier], bytes]] = {
     "adapt": partial(c_array.write, for_cuda=False),
     "transaxx": partial(c_array.write, for_cuda=True),
     "tfapprox": raw.write,
-    "approxtrain": approxtrain.write,
 }
+_LAYOUTS = (*STATE_WRITERS, *TABLE_WRITERS, "approxtrain")
 _SUFFIXES = {
     **{f".{layout}": layout for layout in ("npz", "pt", "safetensors", "npy", "csv", "tsv")},
     ".pth": "pt",
@@ -43,8 +43,8 @@ _SUFFIXES = {
 }
 
 
-def save(m: Multiplier, path: str | os.PathLike[str], layout: str | None) -> None:
-    file = Path(path).expanduser()
+def find_layout(file: Path, layout: str | None, is_float: bool) -> str:
+    """The layout that was asked for, or else the one that goes with the suffix."""
     if layout is None:
         layout = _SUFFIXES.get(file.suffix.lower())
         if layout is None:
@@ -52,18 +52,14 @@ def save(m: Multiplier, path: str | os.PathLike[str], layout: str | None) -> Non
                 f"no layout goes with the name {file.name!r}; end it in .npz to keep everything, "
                 f"or in one of {', '.join(list(_SUFFIXES)[1:])}, or pass layout="
             )
-        if layout == "tfapprox" and m.is_float:
+        if layout == "tfapprox" and is_float:
             layout = "approxtrain"
-    if layout not in _WRITERS:
-        raise ValueError(f"layout is {layout!r}; pass one of {', '.join(map(repr, _WRITERS))}")
-    try:
-        data = _WRITERS[layout](m)
-    except ValueError as error:
-        raise ValueError(f"cannot save {file}: {error}. A .npz file holds any multiplier") from None
-    _replace(file.resolve(), data)
+    if layout not in _LAYOUTS:
+        raise ValueError(f"layout is {layout!r}; pass one of {', '.join(map(repr, _LAYOUTS))}")
+    return layout
 
 
-def _replace(file: Path, data: bytes) -> None:
+def replace(file: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, and a failed write leaves the old one."""
     draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from approx_linear.formats import compiling, model
+from approx_linear.formats import circuits
+from approx_linear.formats.c import trials
+from approx_linear.formats.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS, Signs
+from approx_linear.formats.hdl.netlist import Netlist
 from approx_linear.formats.inference import Hints
-from approx_linear.formats.netlist import Netlist
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS
+from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
 from approx_linear.toolchain.c_source import without_spare_parts
 from approx_linear.toolchain.probe import Probe
 from approx_linear.toolchain.yosys import Design, Module
@@ -24,7 +25,7 @@ def read(
     top: str | None,
     ports: Sequence[str] | None,
     timeout: float,
-) -> Multiplier:
+) -> NamedCircuit:
     files = [] if isinstance(source, str) else source
     texts = (
         [source]
@@ -42,20 +43,22 @@ def read(
     except ValueError as error:
         raise ValueError(f"cannot load {label}: {error}") from None
 
-    def evaluate(x: NDArray[np.int64], w: NDArray[np.int64], signed: bool) -> NDArray[np.int64]:
-        unused = 64 - len(netlist.product) if signed else 0
+    def evaluate(x: NDArray[np.int64], w: NDArray[np.int64], signs: Signs) -> NDArray[np.int64]:
+        unused = 64 - len(netlist.product) if any(signs) else 0
         return netlist(x, w) << unused >> unused
 
-    declared_signed = all(module["ports"][port].get("signed") for port in (x, w))
-    reading = model.read_sign(evaluate, bits, hints, declared_signed, label)
+    x_signed, w_signed = (bool(module["ports"][port].get("signed")) for port in (x, w))
+    reading = circuits.read_signs(evaluate, bits, hints, (x_signed, w_signed), label)
+    found: TruthTable | CModel
     if sum(bits) <= MAX_TABLE_BITS:
-        found = model.tabulate(evaluate, reading)
+        found = circuits.tabulate(evaluate, reading)
     else:
-        probe = Probe(netlist.as_c(top.replace("$", "_") + "_gates", reading.signed), None, timeout)
-        found = compiling.compile_integer(probe, reading)
+        in_c = netlist.as_c(top.replace("$", "_") + "_gates", any(reading.signs))
+        found = trials.integer_model(Probe(in_c, None, timeout), reading)
     if ports is None:
-        model.note_operand_order((x, w), top)
-    return model.label_multiplier(found, top, next((t for t in texts if f"module {top}" in t), ""))
+        circuits.note_operand_order((x, w), top)
+    text = next((text for text in texts if f"module {top}" in text), "")
+    return NamedCircuit(top, found, circuits.read_costs(text))
 
 
 def _find_top(design: Design, top: str | None, stems: list[str]) -> str:

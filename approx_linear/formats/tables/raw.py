@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from approx_linear.formats.grid import Grid
+from approx_linear.formats.codes import MAX_TABLE_BITS, MIN_BITS
 from approx_linear.formats.inference import Hints, is_near
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import MAX_TABLE_BITS, MIN_BITS
+from approx_linear.formats.records import TruthTable
+from approx_linear.formats.tables.grid import Grid
 
 
 def read(data: bytes, hints: Hints) -> Grid:
     """Products of 16 bits, or of another size if only that brings them near the exact ones."""
-    sign = "i" if hints.signed or hints.order == "offset" else "u"
+    sign = "i" if any(hints.signs or ()) or hints.order == "offset" else "u"
     totals = [sum(hints.bits)] if hints.bits else range(2 * MIN_BITS, MAX_TABLE_BITS + 1)
     candidates = [
         np.frombuffer(data, dtype)
@@ -26,12 +26,12 @@ def read(data: bytes, hints: Hints) -> Grid:
     return Grid(next((values for values in candidates if is_near(values)), candidates[0]))
 
 
-def write(m: Multiplier) -> bytes:
-    table = m.table().numpy()
-    narrow = table.astype("<i2" if m.signed else "<u2")
-    if not np.array_equal(narrow, table):
+def write(table: TruthTable) -> bytes:
+    products = table.products
+    narrow = products.astype("<i2" if any(table.signs) else "<u2")
+    if not np.array_equal(narrow, products):
         raise ValueError(
-            f"the products of {m.name!r} run from {table.min()} to {table.max()}, but TFApprox's "
-            f"layout holds {narrow.dtype.name}"
+            f"the products run from {products.min()} to {products.max()}, but TFApprox's layout "
+            f"holds {narrow.dtype.name}"
         )
     return narrow.tobytes()

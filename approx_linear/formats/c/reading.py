@@ -6,15 +6,15 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from approx_linear.formats import c_array, compiling, model
+from approx_linear.formats import circuits
+from approx_linear.formats.c import trials
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, is_wide
 from approx_linear.formats.inference import Hints
+from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
+from approx_linear.formats.tables import c_array
 from approx_linear.formats.text import decode, without_comments
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import MAX_BITS, MIN_BITS, is_wide
-from approx_linear.multipliers.floats import format_name
 from approx_linear.toolchain.probe import NumberType, Probe
 
 _LIBRARY_NAME = re.compile(r"mul(\d+)(?:x(\d+))?([us])(?![a-z])")  # As in mul8x4u_2AC.
@@ -41,27 +41,28 @@ def read(
     source: Path | str,
     hints: Hints,
     function: str | None,
-    format: str | torch.dtype | None,
+    format: str | None,
     timeout: float,
-) -> Multiplier:
+) -> NamedCircuit:
     text = source if isinstance(source, str) else source.read_text("utf-8-sig", "replace")
     probe = Probe(source, function, timeout)
     label = f"{probe.function.name} in {probe.label}"
+    found: TruthTable | CModel
     if probe.first.floating and probe.second.floating and probe.result.floating:
         if hints != Hints():
             raise ValueError(f"{label} multiplies floats; leave out signed, order and bits")
-        found = compiling.compile_float(probe, format_name(format or "float32"))
+        found = trials.float_model(probe, format or "float32")
     elif any(number.floating for number in (probe.first, probe.second, probe.result)):
         raise ValueError(f"{label} mixes floats and integers; use one kind for all three types")
     elif format is not None:
         raise ValueError(f"format is {format!r}, but {label} multiplies integers; leave it out")
     else:
         found = _read_integer(probe, hints, label)
-    model.note_operand_order(probe.function.parameter_names, probe.function.name)
-    return model.label_multiplier(found, probe.function.name, text)
+    circuits.note_operand_order(probe.function.parameter_names, probe.function.name)
+    return NamedCircuit(probe.function.name, found, circuits.read_costs(text))
 
 
-def _read_integer(probe: Probe, hints: Hints, label: str) -> Multiplier:
+def _read_integer(probe: Probe, hints: Hints, label: str) -> TruthTable | CModel:
     types = probe.first, probe.second
     bits = hints.bits or _find_bits(probe, label)
     if any(width > number.bits for width, number in zip(bits, types, strict=True)):
@@ -70,13 +71,13 @@ def _read_integer(probe: Probe, hints: Hints, label: str) -> Multiplier:
             f"{types[1].bits} bits; pass smaller widths, or widen the parameters"
         )
 
-    evaluate = functools.partial(compiling.evaluate, probe, bits)
+    evaluate = functools.partial(trials.evaluate, probe, bits)
     named = _LIBRARY_NAME.search(probe.function.name)
-    declared_signed = named[3] == "s" if named else types[0].signed and types[1].signed
-    reading = model.read_sign(evaluate, bits, hints, declared_signed, label)
+    declared = (named[3] == "s",) * 2 if named else (types[0].signed, types[1].signed)
+    reading = circuits.read_signs(evaluate, bits, hints, declared, label)
     if is_wide(bits):
-        return compiling.compile_integer(probe, reading)
-    return model.tabulate(evaluate, reading)
+        return trials.integer_model(probe, reading)
+    return circuits.tabulate(evaluate, reading)
 
 
 def _find_bits(probe: Probe, label: str) -> tuple[int, int]:

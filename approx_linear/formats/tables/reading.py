@@ -1,13 +1,11 @@
 """Tells the layout of a table file from its contents, and hands it to that layout's reader."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
-from approx_linear.formats import (
+from approx_linear.formats import text
+from approx_linear.formats.inference import Hints
+from approx_linear.formats.records import Mantissas, State, TruthTable
+from approx_linear.formats.tables import (
     approxtrain,
     arrays,
     c_array,
@@ -15,63 +13,28 @@ from approx_linear.formats import (
     numpy_file,
     raw,
     safetensors_file,
-    text,
     torch_file,
     triples,
 )
-from approx_linear.formats.grid import Grid
-from approx_linear.formats.inference import Hints
-from approx_linear.formats.limits import read_bytes
-from approx_linear.multipliers import Multiplier
+from approx_linear.formats.tables.grid import Grid
 
 _RAW_SUFFIXES = (".bin", ".raw")
 _ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
-_CACHED_FILES = 16
-
-_cache: dict[Path, tuple[bytes, Multiplier]] = {}
 
 
-def read(file: Path, hints: Hints, key: str | None) -> Multiplier:
-    with _naming(file):
-        return _parse(read_bytes(file), file, hints, key)
-
-
-def read_mantissas(file: Path, format: str | torch.dtype) -> Multiplier:
-    with _naming(file):
-        return approxtrain.read(read_bytes(file), format).replace(name=file.stem)
-
-
-def read_cached(file: Path) -> Multiplier:
-    """Reads the bytes every time, since neither size nor time stamp shows every edit."""
-    with _naming(file):
-        data = read_bytes(file)
-        digest = hashlib.sha256(data).digest()
-        known = _cache.pop(file, None)
-        found = known[1] if known and known[0] == digest else _parse(data, file, Hints(), None)
-    _cache[file] = digest, found
-    for oldest in list(_cache)[:-_CACHED_FILES]:
-        _cache.pop(oldest, None)
-    return found
-
-
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot load {file}: {error}") from error.__cause__
-
-
-def _parse(data: bytes, file: Path, hints: Hints, key: str | None) -> Multiplier:
+def read(data: bytes, file: Path, hints: Hints, key: str | None) -> TruthTable | Mantissas | State:
+    """What the bytes of a file hold."""
     suffix = file.suffix.lower()
     if (named := _arrays(data, suffix)) is not None:
-        return arrays.read(named, key, hints, str(file), file.stem)
-    if suffix in _RAW_SUFFIXES:
+        found = arrays.read(named, key)
+    elif suffix in _RAW_SUFFIXES:
         _refuse_key(key)
-    if suffix in _RAW_SUFFIXES and hints == Hints() and approxtrain.is_mantissa_table(data):
-        return approxtrain.read(data).replace(name=file.stem)
-    grid = raw.read(data, hints) if suffix in _RAW_SUFFIXES else _read_text(data, key)
-    return grid.multiplier(hints, str(file)).replace(name=key or file.stem)
+        if hints == Hints() and approxtrain.is_mantissa_table(data):
+            return approxtrain.read(data)
+        found = raw.read(data, hints)
+    else:
+        found = _read_text(data, key)
+    return found.table(hints, str(file)) if isinstance(found, Grid) else found
 
 
 def _arrays(data: bytes, suffix: str) -> arrays.Arrays | None:

@@ -4,9 +4,8 @@ from functools import partial
 
 import safetensors.torch
 
-from approx_linear.formats.arrays import Arrays, from_tensor, library_errors
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.state import to_file_state
+from approx_linear.formats.records import State
+from approx_linear.formats.tables.arrays import Arrays, from_tensor, library_errors
 
 
 def is_safetensors(data: bytes) -> bool:
@@ -20,5 +19,5 @@ def read(data: bytes) -> Arrays:
     return {name: partial(from_tensor, tensor, name) for name, tensor in tensors.items()}
 
 
-def write(m: Multiplier) -> bytes:
-    return safetensors.torch.save(to_file_state(m))
+def write(state: State) -> bytes:
+    return safetensors.torch.save(dict(state.tensors))

@@ -2,13 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from approx_linear.formats.inference import Hints, choose
-from approx_linear.multipliers import Multiplier
+from approx_linear.formats.inference import Hints, Labels, Order, choose, signed_axes
+from approx_linear.formats.records import TruthTable
 
 NOT_A_PRODUCT = "is no product; each must be a whole number that fits in 32 bits"
 
@@ -17,24 +17,25 @@ NOT_A_PRODUCT = "is no product; each must be a whole number that fits in 32 bits
 class Grid:
     values: NDArray[Any]
     """Whole numbers, as a list or as rows."""
-    operands: Literal["signed", "from_zero"] | None = None
-    """Set if the file lists each product's operands; the values are then indexed by bit pattern.
-    Operands from zero are unsigned, unless the products show them to be patterns or positions."""
+    labels: Labels | None = None
+    """Set if the file lists each product's operands."""
     gradients: tuple[NDArray[Any], NDArray[Any]] | None = None
     """In the same order as the values."""
 
-    def multiplier(self, hints: Hints, source: str) -> Multiplier:
+    def table(self, hints: Hints, source: str) -> TruthTable:
         values = self.values.astype(np.int64)
-        if self.operands and not hints.bits:
+        if self.labels and not hints.bits:
             x_bits, w_bits = (side.bit_length() - 1 for side in values.shape)
             hints = dataclasses.replace(hints, bits=(x_bits, w_bits))
-        if self.operands == "signed":
-            hints = Hints(hints.signed is not False, "twos_complement", hints.bits)
-        reading = choose(values, hints, source, lean_unsigned=self.operands == "from_zero")
-        found = reading.multiplier(values)
+        if self.labels and any(self.labels.signs):
+            order: Order = "offset" if self.labels.offset else "twos_complement"
+            hints = dataclasses.replace(hints, order=order)
+        reading = choose(values, hints, source, self.labels)
+        table = reading.table(values)
         if self.gradients:
-            return found.with_gradients(*map(reading.arrange, self.gradients))
-        return found
+            d_x, d_w = map(reading.arrange, self.gradients)
+            return dataclasses.replace(table, gradients=(d_x, d_w))
+        return table
 
 
 def are_products(values: NDArray[Any]) -> NDArray[np.bool_]:
@@ -43,10 +44,10 @@ def are_products(values: NDArray[Any]) -> NDArray[np.bool_]:
     return valid & (values == np.floor(values)) if values.dtype.kind == "f" else valid
 
 
-def in_value_order(m: Multiplier) -> NDArray[np.int64]:
-    """The products with both operands ascending, which is offset order for a signed multiplier."""
-    table = m.table().numpy()
-    return np.fft.fftshift(table) if m.signed else table
+def in_value_order(table: TruthTable) -> NDArray[np.int64]:
+    """The products with both operands ascending, which is offset order for a signed one."""
+    axes = signed_axes(table.signs)
+    return np.fft.fftshift(table.products, axes) if axes else table.products
 
 
 def pick(names: list[str], key: str | None) -> str:

@@ -12,11 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from approx_linear.formats.grid import NOT_A_PRODUCT, Grid, are_products, pick
-from approx_linear.formats.inference import Hints
 from approx_linear.formats.limits import check_bytes, check_shape
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.state import from_state
+from approx_linear.formats.records import State
+from approx_linear.formats.tables.grid import NOT_A_PRODUCT, Grid, are_products, pick
 
 Arrays: TypeAlias = Mapping[str, Callable[[], NDArray[Any]]]
 """Each is read when it is called."""
@@ -24,19 +22,10 @@ Arrays: TypeAlias = Mapping[str, Callable[[], NDArray[Any]]]
 _GRADIENT_NAMES = (("gradient_x", "gradient_w"), ("d_x", "d_w"))
 
 
-def read(arrays: Arrays, key: str | None, hints: Hints, source: str, name: str) -> Multiplier:
-    """A multiplier in our own format, or else the one whose table is among the arrays."""
+def read(arrays: Arrays, key: str | None) -> State | Grid:
+    """A multiplier in our own format, or else the table that is among the arrays."""
     if key is None and "header" in arrays:
-        state = {entry: _as_tensor(array()) for entry, array in arrays.items()}
-        try:
-            saved = from_state(state)
-        except TypeError as error:
-            raise ValueError(f"the saved multiplier is damaged: {error}") from None
-        agrees = hints.signed in (None, saved.signed) and hints.bits in (None, saved.bits)
-        if agrees and hints.order != "offset":
-            return saved
-        if "table" not in arrays:
-            raise ValueError(f"the file holds {saved!r}; leave out signed, order and bits")
+        return State({entry: _as_tensor(array()) for entry, array in arrays.items()})
 
     pair = next((pair for pair in _GRADIENT_NAMES if arrays.keys() >= {*pair}), ())
     values = _real(arrays[pick([entry for entry in arrays if entry not in pair], key)]())
@@ -47,8 +36,7 @@ def read(arrays: Arrays, key: str | None, hints: Hints, source: str, name: str) 
     slopes = [_real(arrays[entry]()) for entry in pair]
     if any(slope.shape != values.shape for slope in slopes):
         raise ValueError(f"{' and '.join(pair)} must have the shape of the table, {values.shape}")
-    grid = Grid(values, gradients=(slopes[0], slopes[1]) if slopes else None)
-    return grid.multiplier(hints, source).replace(name=key or name)
+    return Grid(values, gradients=(slopes[0], slopes[1]) if slopes else None)
 
 
 def from_tensor(tensor: Tensor, name: str) -> NDArray[Any]:

@@ -1,11 +1,9 @@
-"""Integer operands: their widths, their ranges and the order in which a table lists them."""
+"""Integer operands: their widths, signs and ranges, and the order in which a table lists them."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 MIN_BITS = 2
 MAX_BITS = 16
@@ -99,7 +97,7 @@ def sample_pairs(
     return x, w
 
 
-def telling_codes(bits: int, signed: bool, count: int) -> NDArray[np.int64]:
+def edge_case_codes(bits: int, signed: bool, count: int) -> NDArray[np.int64]:
     """Up to `count` codes: 1, 0 and the ends of the range, those at powers of two, then any."""
     least, greatest = code_range(bits, signed)
     edges = [1, 0, -1, least, greatest]
@@ -107,32 +105,3 @@ def telling_codes(bits: int, signed: bool, count: int) -> NDArray[np.int64]:
     others = least + np.random.RandomState(0).permutation(1 << bits)[:count]
     codes = dict.fromkeys(c for c in (*edges, *others.tolist()) if least <= c <= greatest)
     return np.array(list(codes)[:count], np.int64)
-
-
-def as_operands(x: Any, w: Any) -> tuple[Tensor, Tensor]:
-    """Two tensors. A number, a list or an array joins the other operand on its device."""
-    device = next((v.device for v in (x, w) if isinstance(v, Tensor)), None)
-
-    def as_tensor(value: Any) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        # torch takes neither read-only arrays nor negative strides; a copy has neither.
-        own = value.copy() if isinstance(value, np.ndarray) else value
-        return torch.as_tensor(own, device=device)
-
-    return as_tensor(x), as_tensor(w)
-
-
-def check_codes(codes: Tensor, what: str, bits: int, signed: bool) -> Tensor:
-    """The codes as int64, once they are known to be in range."""
-    if codes.is_floating_point() or codes.is_complex() or codes.dtype == torch.bool:
-        raise TypeError(f"{what} has dtype {codes.dtype}; pass integer codes")
-    codes = codes.to(torch.int64)
-    least, greatest = code_range(bits, signed)
-    outside = codes[(codes < least) | (codes > greatest)]
-    if outside.numel():
-        raise ValueError(
-            f"{what} holds {int(outside[0])}, but {'signed' if signed else 'unsigned'} {bits}-bit "
-            f"codes run from {least} to {greatest}; pass values in that range, not bit patterns"
-        )
-    return codes

@@ -3,13 +3,12 @@
 import math
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.floats import FloatCircuit
+from approx_linear.formats.records import Mantissas
 
-_MOST_BITS = 7
-_CARRY = 1 << _MOST_BITS
+MOST_BITS = 7
+_CARRY = 1 << MOST_BITS
 _NEAR = 0.1  # Mean relative error beyond that of truncation. Mitchell's is 0.04, and noise's 0.4.
 
 
@@ -24,31 +23,24 @@ def is_mantissa_table(data: bytes) -> bool:
     return bool(mantissa.max() < side and np.abs(ratios - 1).mean() < _NEAR + 0.5 / side)
 
 
-def read(data: bytes, format: str | torch.dtype = "bfloat16") -> Multiplier:
+def read(data: bytes) -> Mantissas:
     side = math.isqrt(len(data))
     if side * side != len(data):
         raise ValueError(
             f"the file has {len(data):,} bytes, but a table of mantissas has one for each pair, "
-            f"{_CARRY**2:,} at {_MOST_BITS} bits; leave format out for any other file"
+            f"{_CARRY**2:,} at {MOST_BITS} bits; leave format out for any other file"
         )
-    return Multiplier.from_mantissa_table(np.frombuffer(data, np.uint8).reshape(side, side), format)
+    return Mantissas(np.frombuffer(data, np.uint8).reshape(side, side))
 
 
-def write(m: Multiplier) -> bytes:
-    circuit = m._circuit
-    if not isinstance(circuit, FloatCircuit) or circuit.format.mantissa > _MOST_BITS:
-        raise ValueError(
-            f"ApproxTrain's layout is for a multiplier on floats that reads at most {_MOST_BITS} "
-            f"bits of mantissa, and {m.name!r} is none"
-        )
-    side = 1 << circuit.format.mantissa
-    operands = 1 + torch.arange(side, dtype=torch.float32, device="cpu") / side
-    products = m(operands[:, None], operands).numpy()
+def write(products: NDArray[np.float32]) -> bytes:
+    """`products` is [x, w] over every significand from 1 up to 2, ascending."""
+    side = len(products)
     carry = products >= 2
     mantissa = (products / (1 + carry) - 1) * side
     if not np.isin(mantissa, np.arange(side)).all():
         raise ValueError(
-            f"ApproxTrain's layout holds products from 1 up to 4 with as many bits of mantissa as "
-            f"the operands have, and {m.name!r} gives others"
+            "ApproxTrain's layout holds products from 1 up to 4 with as many bits of mantissa as "
+            "the operands have, and this multiplier gives others"
         )
     return bytes((carry * _CARRY + mantissa).astype(np.uint8))

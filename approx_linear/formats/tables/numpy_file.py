@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from approx_linear.formats.arrays import Arrays, from_tensor, library_errors
 from approx_linear.formats.limits import check_shape
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.state import to_file_state
+from approx_linear.formats.records import State, TruthTable
+from approx_linear.formats.tables.arrays import Arrays, from_tensor, library_errors
 
 MAGIC = b"\x93NUMPY"
 
@@ -45,14 +44,14 @@ def read_npz(archive: zipfile.ZipFile) -> Arrays:
     return {member.filename.removesuffix(".npy"): partial(read, member) for member in members}
 
 
-def write_npy(m: Multiplier) -> bytes:
+def write_npy(table: TruthTable) -> bytes:
     file = io.BytesIO()
-    np.save(file, m.table().numpy())
+    np.save(file, table.products)
     return file.getvalue()
 
 
-def write_npz(m: Multiplier) -> bytes:
+def write_npz(state: State) -> bytes:
     file = io.BytesIO()
-    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in to_file_state(m).items()}
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in state.tensors.items()}
     np.savez_compressed(file, **arrays)
     return file.getvalue()

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from approx_linear.formats import names
-from approx_linear.formats.grid import NOT_A_PRODUCT, Grid, are_products
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs, all_pairs, code_range
+from approx_linear.formats.inference import Labels
 from approx_linear.formats.limits import check_shape
-from approx_linear.formats.sheet import Sheet, find
+from approx_linear.formats.records import TruthTable
+from approx_linear.formats.tables.grid import NOT_A_PRODUCT, Grid, are_products
+from approx_linear.formats.tables.sheet import Sheet, find
 from approx_linear.formats.text import Cells
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.codes import MAX_BITS, MIN_BITS, all_pairs, code_range
 
 _PRODUCTS = "LUT for approximate multiplier:"
 _GRADIENT = "LUT for the gradient of the approximate multiplier w.r.t. the {} operand:"
@@ -70,7 +71,7 @@ def _product_column(sheet: Sheet, header: list[str], operands: set[int]) -> int:
 
 def read(products: Sheet, gradients: dict[str, Sheet]) -> Grid:
     products.require(are_products(products.values) | _unused(products), NOT_A_PRODUCT)
-    table, signed = _gather(products)
+    table, signs = _gather(products)
     slopes = [_gather(gradients[ordinal])[0] / _GRADIENT_SCALE for ordinal in sorted(gradients)]
     for slope in slopes:
         if slope.shape != table.shape:
@@ -78,22 +79,20 @@ def read(products: Sheet, gradients: dict[str, Sheet]) -> Grid:
                 f"a gradient section covers {slope.shape} operands, and the products cover "
                 f"{table.shape}; list the same pairs in each"
             )
-    return Grid(
-        table, "signed" if signed else "from_zero", (slopes[0], slopes[1]) if slopes else None
-    )
+    return Grid(table, Labels(signs), (slopes[0], slopes[1]) if slopes else None)
 
 
 def _unused(sheet: Sheet) -> NDArray[np.bool_]:
     return ~np.isin(np.arange(sheet.values.shape[1]), columns(sheet) or [])
 
 
-def _gather(sheet: Sheet) -> tuple[NDArray[np.float64], bool]:
-    """The third of each triple at [x, w] by bit pattern, and whether the operands are signed."""
+def _gather(sheet: Sheet) -> tuple[NDArray[np.float64], Signs]:
+    """The third of each triple at [x, w] by bit pattern, and the operands' signs."""
     where = columns(sheet)
     if where is None:
         raise sheet.error(0, 0, "a file with gradient sections must list 'x w value' on each line")
-    signed = bool(sheet.values[:, where[:2]].min() < 0)
-    (x, rows), (w, width) = (_operands(sheet, column, signed) for column in where[:2])
+    (x, rows), (w, width) = (_operands(sheet, column) for column in where[:2])
+    signs = bool(x.min() < 0), bool(w.min() < 0)
     check_shape([rows, width], "the table of these operands")
     values = sheet.values[:, where[2]]
     cells = x % rows * width + w % width
@@ -115,42 +114,41 @@ def _gather(sheet: Sheet) -> tuple[NDArray[np.float64], bool]:
     if missing.size:
         cell = int(missing[0])
         bits = (rows.bit_length() - 1, width.bit_length() - 1)
-        lost_x, lost_w = (operand.flat[cell] for operand in all_pairs(bits, signed))
+        lost_x, lost_w = (operand.flat[cell] for operand in all_pairs(bits, signs))
         raise sheet.error(
             min(int(first[cell - 1]) + 1, len(cells) - 1) if cell else 0,
             0,
             f"the triple for x = {lost_x}, w = {lost_w} is missing ({missing.size} of "
             f"{first.size} are); list every pair of operands",
         )
-    return values[first].reshape(rows, width), signed
+    return values[first].reshape(rows, width), signs
 
 
-def _operands(sheet: Sheet, column: int, signed: bool) -> tuple[NDArray[np.int64], int]:
+def _operands(sheet: Sheet, column: int) -> tuple[NDArray[np.int64], int]:
     """A column of codes, and how many codes their width has."""
     values = sheet.values[:, column]
     # The width follows from the count of different values, so that a stray one is named as such.
     bits = min(max(round(np.log2(len(np.unique(values)))), MIN_BITS), MAX_BITS)
-    least, greatest = code_range(bits, signed)
+    least, greatest = code_range(bits, bool(values.min() < 0))
     valid = np.ones(sheet.values.shape, dtype=np.bool_)
     valid[:, column] = (values >= least) & (values <= greatest) & (values == np.floor(values))
     sheet.require(
         valid,
-        f"is none of the {bits}-bit operands, {least} to {greatest}; list every pair of operands, "
-        "both signed or both unsigned",
+        f"is none of the {bits}-bit operands, {least} to {greatest}; list every pair of operands",
     )
     return values.astype(np.int64), 1 << bits
 
 
-def write(m: Multiplier) -> bytes:
+def write(table: TruthTable) -> bytes:
     """Gradient tables follow, rounded to the sixteenths that the layout holds."""
-    products = m.table().numpy()
-    x, w = all_pairs(m.bits, m.signed)
+    x, w = all_pairs(table.bits, table.signs)
 
     def section(heading: str, values: NDArray[Any]) -> str:
         lines = map("{} {} {}\n".format, x.flat, w.flat, values.flat)
         return f"{heading}\n{''.join(lines)}"
 
-    text = section(_PRODUCTS, products)
-    for ordinal, slope in zip(("first", "second"), m.gradients or (), strict=False):
-        text += section(_GRADIENT.format(ordinal), (slope * _GRADIENT_SCALE).round().long().numpy())
+    text = section(_PRODUCTS, table.products)
+    for ordinal, slope in zip(("first", "second"), table.gradients or (), strict=False):
+        sixteenths = (slope * _GRADIENT_SCALE).round().astype(np.int64)
+        text += section(_GRADIENT.format(ordinal), sixteenths)
     return text.encode()

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from approx_linear.formats.grid import NOT_A_PRODUCT, Grid, are_products, pick
 from approx_linear.formats.limits import check_shape
+from approx_linear.formats.records import TruthTable
+from approx_linear.formats.tables.grid import NOT_A_PRODUCT, Grid, are_products, pick
 from approx_linear.formats.text import Cells, split
-from approx_linear.multipliers import Multiplier
 
 _DECLARATION = re.compile(r"(?=[A-Za-z_])\b(\w+)\s*((?:\[[^\[\]]*\]\s*){1,2})[^=;{}\[]{0,80}=\s*\{")
 _ROW = re.compile(r"\{([^{}]*)\}")
@@ -65,13 +65,13 @@ def read(text: str, key: str | None) -> Grid:
     return Grid(values.reshape(-1, width) if width else values)
 
 
-def write(m: Multiplier, *, for_cuda: bool) -> bytes:
+def write(table: TruthTable, *, for_cuda: bool) -> bytes:
     """Both tools call the array `lut` and index it by bit pattern."""
-    table = m.table().numpy()
-    dtype = np.int16 if m.signed else np.uint16
-    fits = np.array_equal(table.astype(dtype), table)
+    products = table.products
+    dtype = np.int16 if any(table.signs) else np.uint16
+    fits = np.array_equal(products.astype(dtype), products)
     element = f"{dtype.__name__}_t" if fits else "int32_t"
-    rows = ",\n".join(f"{{{', '.join(map(str, row))}}}" for row in table.tolist())
+    rows = ",\n".join(f"{{{', '.join(map(str, row))}}}" for row in products.tolist())
     qualifiers = "const __device__" if for_cuda else "const"
-    array = f"{qualifiers} {element} lut[{table.shape[0]}][{table.shape[1]}] = {{\n{rows}\n}};\n"
+    array = f"{qualifiers} {element} lut[{len(products)}][{len(products.T)}] = {{\n{rows}\n}};\n"
     return f"#pragma once\n\n#include <stdint.h>\n\n{array}".encode()

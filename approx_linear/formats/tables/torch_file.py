@@ -9,9 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from approx_linear.formats.arrays import Arrays, from_tensor, library_errors
-from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.state import to_file_state
+from approx_linear.formats.records import State
+from approx_linear.formats.tables.arrays import Arrays, from_tensor, library_errors
 
 # weights_only alone also admits bytearray(size), and whatever the process has declared safe.
 _TENSOR_PARTS = re.compile(
@@ -40,9 +39,9 @@ def read(data: bytes, archive: zipfile.ZipFile) -> Arrays:
     return {str(k): partial(from_tensor, v, str(k)) for k, v in entries if isinstance(v, Tensor)}
 
 
-def write(m: Multiplier) -> bytes:
+def write(state: State) -> bytes:
     file = io.BytesIO()
-    torch.save(to_file_state(m), file)
+    torch.save(dict(state.tensors), file)
     return file.getvalue()
 
 

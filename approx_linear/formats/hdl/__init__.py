@@ -1,0 +1,1 @@
+"""Designs in a hardware description language, simulated as netlists of gates."""

@@ -1,0 +1,1 @@
+"""Table files: one layout to a module, chosen by `reading` and `writing`."""

@@ -1,0 +1,134 @@
+"""`load`: turns the record that a reader finds in a file into a Multiplier."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from approx_linear.formats.codes import Signs
+from approx_linear.formats.inference import Hints, Order
+from approx_linear.formats.limits import read_bytes
+from approx_linear.formats.records import CModel, Mantissas, NamedCircuit, State, TruthTable
+from approx_linear.formats.sources import Source, read_circuit
+from approx_linear.formats.tables import approxtrain, reading
+from approx_linear.multipliers import compiled
+from approx_linear.multipliers.base import Multiplier
+from approx_linear.multipliers.floats import format_name
+from approx_linear.multipliers.state import from_state
+from approx_linear.toolchain.child import DEFAULT_TIMEOUT
+
+_CACHED_FILES = 16
+
+_cache: dict[Path, tuple[bytes, Multiplier]] = {}
+
+
+def load(
+    path: Source,
+    *,
+    signed: bool | Signs | None = None,
+    order: Order | None = None,
+    bits: int | tuple[int, int] | None = None,
+    key: str | None = None,
+    format: str | torch.dtype | None = None,
+    function: str | None = None,
+    top: str | None = None,
+    ports: Sequence[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    name: str | None = None,
+    power_mw: float | None = None,
+    area_um2: float | None = None,
+    delay_ns: float | None = None,
+) -> Multiplier:
+    """The multiplier in a file.
+
+    `signed`, `order` and `bits` are inferred from the reading that lies clearly nearest to the
+    exact product. Pass them when none does, or to override. `signed` is one flag for both operands,
+    or a pair for (activation, weight). The name defaults to the file's.
+
+    `key` names the table in a file of several arrays. `format` reads the file as ApproxTrain's
+    table of mantissas, for floats of that format in place of bfloat16. For a C function on floats,
+    it is the format that the operands are rounded to.
+
+    A C model or a Verilog design may also be a source string, and a design a list of files.
+    `function` names the C function, `top` the top module, and `ports` its (activation, weight,
+    product). Each tool and each run of the model gets `timeout` seconds in a child process.
+    """
+    hints = Hints.checked(signed, order, bits)
+    format = None if format is None else format_name(format)
+    found = read_circuit(path, hints, format, function, top, ports, timeout)
+    if isinstance(found, NamedCircuit):
+        if key is not None:
+            raise ValueError(f"key is {key!r}, but a circuit has no arrays; leave it out")
+        m = _from_circuit(found)
+    elif format is None:
+        with _naming(found):
+            m = _from_bytes(read_bytes(found), found, hints, key)
+    elif hints == Hints() and key is None:
+        with _naming(found):
+            entries = approxtrain.read(read_bytes(found)).entries
+            m = Multiplier.from_mantissa_table(entries, format, name=found.stem)
+    else:
+        raise ValueError("format asks for a table of mantissas; leave out signed, order, bits, key")
+    return m.replace(name=name, power_mw=power_mw, area_um2=area_um2, delay_ns=delay_ns)
+
+
+def load_current(path: str | os.PathLike[str]) -> Multiplier:
+    """`load`, for callers that pass a path again and again: the same bytes give the same object.
+
+    A circuit may include other files, so it is left to the toolchain's own cache.
+    """
+    found = read_circuit(Path(path), Hints(), None, None, None, None, DEFAULT_TIMEOUT)
+    return _from_circuit(found) if isinstance(found, NamedCircuit) else _from_cache(found)
+
+
+def _from_cache(file: Path) -> Multiplier:
+    """Reads the bytes every time, since neither size nor time stamp shows every edit."""
+    with _naming(file):
+        data = read_bytes(file)
+        digest = hashlib.sha256(data).digest()
+        known = _cache.pop(file, None)
+        m = known[1] if known and known[0] == digest else _from_bytes(data, file, Hints(), None)
+    _cache[file] = digest, m
+    for oldest in list(_cache)[:-_CACHED_FILES]:
+        _cache.pop(oldest, None)
+    return m
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot load {file}: {error}") from error.__cause__
+
+
+def _from_bytes(data: bytes, file: Path, hints: Hints, key: str | None) -> Multiplier:
+    found = reading.read(data, file, hints, key)
+    if not isinstance(found, State):
+        return _from_record(found).replace(name=key or file.stem)
+    try:
+        saved = from_state(found.tensors)
+    except TypeError as error:
+        raise ValueError(f"the saved multiplier is damaged: {error}") from None
+    agrees = hints.signs in (None, saved.signs) and hints.bits in (None, saved.bits)
+    if agrees and hints.order != "offset":
+        return saved
+    if "table" not in found.tensors:
+        raise ValueError(f"the file holds {saved!r}; leave out signed, order and bits")
+    return _from_bytes(data, file, hints, "table").replace(name=file.stem)
+
+
+def _from_circuit(found: NamedCircuit) -> Multiplier:
+    return _from_record(found.circuit).replace(name=found.name, **found.costs)
+
+
+def _from_record(record: TruthTable | Mantissas | CModel) -> Multiplier:
+    if isinstance(record, CModel):
+        return Multiplier(compiled.register(record), record.name)
+    if isinstance(record, Mantissas):
+        return Multiplier.from_mantissa_table(record.entries)
+    m = Multiplier.from_table(record.products, record.signs)
+    return m.with_gradients(*record.gradients) if record.gradients else m
