@@ -104,6 +104,24 @@ def test_inspect_gives_metrics_rank_and_terms(run, name, rank):
     assert found["power_mw"] is None
 
 
+@pytest.mark.parametrize(
+    ("flag", "signs", "operands"),
+    [
+        ("--signed", [True, True], "signed 4 x 3"),
+        ("--unsigned", [False, False], "unsigned 4 x 3"),
+        ("--signed=false,true", [False, True], "unsigned 4 x signed 3"),
+        ("--signed=true,false", [True, False], "signed 4 x unsigned 3"),
+    ],
+)
+def test_a_flag_before_the_file_gives_the_signs(run, flag, signs, operands):
+    m = al.Multiplier.from_function(lambda x, w: x * w & ~1, (4, 3), tuple(signs))
+    m.save("mine.npy")
+    found = run(f"inspect {flag} mine.npy --json")[1]
+    assert (found["signs"], found["signed"], found["mae"]) == (signs, any(signs), m.metrics().mae)
+    assert f"({operands})" in run(f"export {flag} mine.npy mine.npz")[1]
+    assert f"  {operands}  " in run("list mine.npz")[1]
+
+
 def test_ranks_are_those_of_the_reference(published_circuits):
     for circuit in published_circuits.values():
         assert inspection._rank(circuit.multiplier.table().numpy()) == int(circuit.figures["rank"])

@@ -207,6 +207,11 @@ def test_an_error_map_has_activations_upwards_in_order_of_value():
     assert red > 2 * blue
 
 
+def test_an_error_map_spans_each_operand_by_its_own_sign():
+    found = ErrorMap.of(al.multiplier("truncated:bits=4x3,signed=(false,true),columns=2"))
+    assert (found.x, found.w, found.errors.shape) == ((0, 15), (-4, 3), (16, 8))
+
+
 @pytest.mark.parametrize("name", ["mitchell:bits=16,signed=false", "float_mitchell"])
 def test_wide_and_float_multipliers_have_error_maps(name):
     errors = ErrorMap.of(al.multiplier(name)).errors

@@ -42,6 +42,27 @@ def test_sensitivity_converts_one_layer_at_a_time(device):
     assert repr(result).splitlines()[3].split() == ["missing.txt", "error", "error", "error"]
 
 
+def test_each_pair_of_signs_has_its_own_baseline():
+    names = ["drum:signed=(false,true)", "drum:bits=8x6,signed=(true,false)", "drum:bits=8x6"]
+    rows = rows_of(names)
+    baselines = ["exact_uint8xint8", "exact_int8xuint6", "exact:bits=8x6,signed=true"]
+    assert list(rows) == ["float", *baselines, *names]
+    assert all(rows[name].score == by_hand(name) for name in (*baselines, *names))
+    assert rows[names[0]].energy == 0.25
+
+
+@pytest.mark.parametrize("cell", ['"false,true"', '"(False, True)"'])
+def test_a_cost_sheet_may_give_mixed_signs(cell, tmp_path):
+    m = al.multiplier("exact_uint4xint4")
+    np.save(tmp_path / "half.npy", m.table().numpy() * (np.arange(16) < 8)[:, None])
+    np.save(tmp_path / "exact.npy", m.table().numpy())
+    (tmp_path / "costs.csv").write_text(f"name,power_mw,signed\nhalf,1,{cell}\nexact,2,{cell}\n")
+    rows = rows_of(tmp_path)
+    assert (rows["exact"].multiplier.signs, rows["exact"].energy) == ((False, True), 1)
+    # Too rough to read, but only the order is in doubt. Alone it would look signed.
+    assert "the nearest are signed=(False, True)" in rows["half.npy"].error
+
+
 def test_lower_can_be_better():
     closeness = Closeness()
     result = al.sweep(network(), NAMES, lambda m: 2 - closeness(m), higher_is_better=False)
@@ -237,6 +258,8 @@ def test_bad_arguments(arguments, error, message):
         ("truncated:bits=16,columns=6", 256 - 21),
         ("perforated:rows=3,first_row=5", 40),
         ("broken_array:rows=2,columns=6", 48 - 10),
+        ("exact_uint8xint4", 32),
+        ("truncated:signed=(false,true),columns=6", 64 - 21),
         ("drum:k=5", 25),
         ("mitchell", None),
         ("exact", None),

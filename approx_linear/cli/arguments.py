@@ -56,6 +56,12 @@ def add_multiplier(parser: argparse.ArgumentParser, metavar: str) -> None:
     add = parser.add_argument_group("reading a file (inferred unless given)").add_argument
     add("--signed", action="store_const", const=True, help="the operands are signed")
     add("--unsigned", action="store_const", const=False, dest="signed", help="they are not")
+    # Whole spellings, since an optional value would swallow the file in `--signed table.csv`.
+    for flag, signs, operand in (
+        ("--signed=false,true", (False, True), "weight"),
+        ("--signed=true,false", (True, False), "activation"),
+    ):
+        add(flag, action="store_const", const=signs, dest="signed", help=f"only the {operand} is")
     add("--bits", type=bits, help="8, or 8x4 for activation and weight")
     add("--order", choices=get_args(Order), help="of a table's rows and columns")
     add("--key", help="the table's name in a file of several arrays")

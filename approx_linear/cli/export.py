@@ -27,5 +27,6 @@ def run(args: argparse.Namespace) -> Result:
     costs = {cost: getattr(args, cost) for cost in COSTS}
     m = arguments.read_multiplier(args).replace(name=args.name, **costs)
     m.save(args.out, args.layout)
-    data = {"name": m.name, "signed": m.signed, "bits": m.bits, "path": str(args.out)}
+    codes = {"signed": m.signed, "signs": m.signs, "bits": m.bits}
+    data = {"name": m.name, **codes, "path": str(args.out)}
     return Result(data, f"Wrote {m.name} ({operands(m)}) to {args.out}")

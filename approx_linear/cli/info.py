@@ -59,12 +59,14 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _multipliers() -> list[Multiplier]:
-    """Asymmetric tables of both signs, with and without factors; then formulas and floats."""
+    """Asymmetric tables of each pair of signs, with and without factors; formulas; floats."""
     noise = torch.randint(2**16, (256, 256), generator=torch.Generator().manual_seed(0))
     return [
         multiplier("broken_array:rows=2,columns=5"),
         Multiplier.from_function(lambda x, w: x * (w | 3) + 64, signed=False, name="offset"),
         Multiplier.from_table(noise, signed=False, name="random"),
+        multiplier("broken_array:signed=(false,true),rows=2,columns=5"),
+        multiplier("broken_array:signed=(true,false),rows=2,columns=5"),
         multiplier("broken_array:bits=10,rows=2,columns=5"),
         multiplier("float_truncated"),
         multiplier("exact"),
@@ -112,6 +114,7 @@ def _is_right(kernel: str, device: torch.device, m: Multiplier) -> bool:
         return False
     if m.is_float:
         return True
-    x, w = (codes.to(torch.int8 if m.signed else torch.uint8) for codes in (x, w))
+    x_dtype, w_dtype = (torch.int8 if signed else torch.uint8 for signed in m.signs)
+    x, w = x.to(x_dtype), w.to(w_dtype)
     sums = int_linear(x.to(device), w.to(device), m, kernel=kernel)
     return torch.equal(sums.cpu().long(), reference.int_linear(x, w, m))

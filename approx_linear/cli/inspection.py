@@ -60,12 +60,16 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def describe(m: Multiplier) -> dict[str, Any]:
-    return {"name": m.name, "signed": m.signed, "bits": m.bits, "float": m.is_float} | facts(m)
+    codes = {"signed": m.signed, "signs": m.signs, "bits": m.bits, "float": m.is_float}
+    return {"name": m.name} | codes | facts(m)
 
 
 def operands(m: Multiplier) -> str:
-    sign = "signed" if m.signed else "unsigned"
-    return "float" if m.is_float else f"{sign} {m.bits[0]} x {m.bits[1]}"
+    """Such as "signed 8 x 4", or "unsigned 8 x signed 4"."""
+    if m.is_float:
+        return "float"
+    x_sign, w_sign = ("signed " if signed else "unsigned " for signed in m.signs)
+    return f"{x_sign}{m.bits[0]} x {'' if w_sign == x_sign else w_sign}{m.bits[1]}"
 
 
 def _rank(products: NDArray[np.int64]) -> int:

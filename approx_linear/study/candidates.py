@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from approx_linear.formats.codes import Signs
 from approx_linear.multipliers import Multiplier, MultiplierLike, load, multiplier
 from approx_linear.multipliers.builtin import BUILTINS, builtin_name
 from approx_linear.multipliers.parts import COSTS
@@ -18,6 +19,11 @@ Sheet: TypeAlias = list[dict[str, str]]
 
 _DOCUMENTS = (".md", ".rst", ".pdf", ".html", ".png", ".svg", ".json", ".jsonl", ".py")
 _LONGEST_HEADING = 4096
+_SIGNED: dict[str, bool | Signs] = {
+    "true": True,
+    "false": False,
+    **{f"{x},{w}".lower(): (x, w) for x in (False, True) for w in (False, True)},
+}
 
 
 class Candidate(NamedTuple):
@@ -140,7 +146,7 @@ def _row(sheet: Sheet, *names: str) -> dict[str, str]:
 
 def _load(file: Path, key: str | None, sheet: Sheet) -> Multiplier:
     row = _row(sheet, key) if key else _row(sheet, file.stem, file.name)
-    signed = {"true": True, "false": False}.get((row.get("signed") or "").lower())
+    signed = _SIGNED.get("".join(row.get("signed", "").lower().split()).strip("()"))
     m = load(file, key=key, signed=signed, name=key)
     row = row or _row(sheet, m.name)
     try:

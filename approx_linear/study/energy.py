@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from approx_linear.multipliers import Multiplier, multiplier
-from approx_linear.multipliers.builtin import builtin_name
+from approx_linear.multipliers.builtin import builtin_name, exact_name
 
 # Mitchell's and Kulkarni's designs add up no array of single bit products, so they have no proxy.
 _ARRAYS = ("exact", "truncated", "perforated", "broken_array", "drum")
@@ -65,9 +65,9 @@ def choose_energy(multipliers: Sequence[Multiplier], reference: Multiplier | Non
 def exact_twin(m: Multiplier) -> Multiplier:
     """The exact built-in on the same codes."""
     x_bits, w_bits = m.bits
-    if x_bits == w_bits:
-        return multiplier(f"exact_{'' if m.signed else 'u'}int{x_bits}")
-    return multiplier(f"exact:bits={x_bits}x{w_bits},signed={m.signed}")
+    if x_bits != w_bits and m.signs[0] == m.signs[1]:  # Programs look its row up by this name.
+        return multiplier(f"exact:bits={x_bits}x{w_bits},signed={m.signed}")
+    return multiplier(exact_name(m.bits, m.signs))
 
 
 def is_exact(m: Multiplier) -> bool:
@@ -80,6 +80,7 @@ def partial_product_bits(m: Multiplier) -> int | None:
     if m.is_float or not name or not name.startswith(_ARRAYS):
         return None
     x, w = (1 << torch.arange(bits, device="cpu") for bits in m.bits)
-    if m.signed:
-        x[-1], w[-1] = -x[-1], -w[-1]
+    for place_values, is_signed in zip((x, w), m.signs, strict=True):
+        if is_signed:
+            place_values[-1] *= -1
     return int((m(x[:, None], w) == x[:, None] * w).sum())

@@ -36,7 +36,8 @@ class ErrorMap(NamedTuple):
         if m.is_float:
             x = w = 1 + torch.arange(_SIGNIFICANDS, device="cpu").float() / _SIGNIFICANDS
         else:
-            spans = [(*code_range(bits, m.signed), min(1 << bits, _SIDE)) for bits in m.bits]
+            operands = zip(m.bits, m.signs, strict=True)
+            spans = [(*code_range(bits, sign), min(1 << bits, _SIDE)) for bits, sign in operands]
             x, w = (torch.from_numpy(np.linspace(*span).round()).long() for span in spans)
         errors = m(x[:, None], w).double() - x[:, None].double() * w
         return ErrorMap(errors.numpy(), (x[0].item(), x[-1].item()), (w[0].item(), w[-1].item()))
