@@ -1,104 +1,69 @@
-"""The arithmetic in slow, plain PyTorch. Every kernel must equal it to the bit."""
+"""The arithmetic in slow, plain PyTorch. Every integer kernel must equal it to the bit."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, unfold
+from torch.nn.functional import unfold
 
-from approx_linear import multipliers
-from approx_linear.formats.codes import code_range
-from approx_linear.multipliers import Multiplier, MultiplierLike
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, quantizer
+from approx_linear.arithmetic.quantizer import Quantized
+from approx_linear.arithmetic.quantizer import find_ranges as ranges
 
 __all__ = ["conv2d", "int_linear", "linear", "matmul"]
 
 _PRODUCTS_AT_ONCE = 1 << 22
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """Codes, with a scale and a zero point that broadcast against them."""
+class _Rows(NamedTuple):
+    """Real values [..., rows, K], with a scale and a zero point that broadcast against them."""
 
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor
-
-    def values(self) -> Tensor:
-        return self.scale * (self.codes - self.zero).float()
-
-
-def ranges(values: Tensor, dims: int = 0) -> Tensor:
-    """The (low, high) of the finite values and 0, for each index of the first `dims` dimensions."""
-    rows = values.detach().float().nan_to_num(0, 0, 0)
-    rows = pad(rows.reshape(values.shape[:dims].numel(), values.shape[dims:].numel()), (0, 1))
-    return torch.stack([rows.amin(1), rows.amax(1)], dim=1)
+    values: Tensor
+    scales: tuple[Tensor, ...]
+    """Empty for a float multiplier."""
 
 
 def quantize(
-    values: Tensor, bits: int, signed: bool, dims: int = 0, range: Tensor | None = None
+    values: Tensor, format: Format, dims: int = 0, range: Tensor | None = None
 ) -> Quantized:
     """Quantises with one range for each index of the first `dims` dimensions."""
+    shape = (*values.shape[:dims], *[1] * (values.dim() - dims))
     pairs = ranges(values, dims) if range is None else range
-    pairs = pairs.reshape(*values.shape[:dims], *[1] * (values.dim() - dims), 2)
-    low, high = pairs[..., 0].clamp(max=0), pairs[..., 1].clamp(min=0)
-    least, greatest = code_range(bits, signed)
-    # Divided by a tensor: on CUDA, torch divides by a number by multiplying with its reciprocal.
-    scale = (torch.maximum(-low, high) if signed else high - low) / torch.full_like(low, greatest)
-    scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
-    zero = torch.zeros_like(scale) if signed else (-low / scale).round()
-    codes = ((values.detach().float() / scale).round() + zero).clamp(least, greatest)
-    return Quantized(codes.nan_to_num(0).long(), scale, zero.long())
+    scales = quantizer.fit_scales(pairs.reshape(*shape, 2), format.limits, bool(format.asymmetric))
+    return quantizer.encode(values, *scales, format.limits)
 
 
-def int_linear(x: Tensor, w: Tensor, multiplier: MultiplierLike) -> Tensor:
+def int_linear(x: Tensor, w: Tensor, multiplier: ArithmeticLike) -> Tensor:
     """The int64 sums of x[..., M, K] by w[..., N, K]."""
-    multiplier = multipliers.multiplier(multiplier)
+    m = Arithmetic(multiplier).effective_multiplier
     if x.dim() == 1:
-        return int_linear(x[None], w, multiplier)[..., 0, :]
+        return int_linear(x[None], w, m)[..., 0, :]
     rows = max(1, _PRODUCTS_AT_ONCE // max(1, w.numel() * x.shape[:-2].numel()))
-    parts = (multiplier(part[..., None, :], w[..., None, :, :]) for part in x.split(rows, dim=-2))
+    parts = (m(part[..., None, :], w[..., None, :, :]) for part in x.split(rows, dim=-2))
     return torch.cat([products.sum(-1) for products in parts], dim=-2)
-
-
-def scaled_product(x: Quantized, w: Quantized, multiplier: Multiplier) -> Tensor:
-    """The float32 values of x[..., M, K] by w[..., N, K]."""
-    bracket = (
-        int_linear(x.codes, w.codes, multiplier)
-        - w.zero.mT * x.codes.sum(-1, keepdim=True)
-        - x.zero * w.codes.sum(-1, keepdim=True).mT
-        + x.codes.shape[-1] * x.zero * w.zero.mT
-    )
-    return x.scale * w.scale.mT * bracket.float()
 
 
 def linear(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    multiplier: MultiplierLike,
+    multiplier: ArithmeticLike,
     input_range: Tensor | None = None,
     weight_range: Tensor | None = None,
 ) -> Tensor:
     """A linear layer. A given range is one (low, high) pair, or one pair a row."""
-    multiplier = multipliers.multiplier(multiplier)
+    arithmetic = Arithmetic(multiplier)
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    if multiplier.is_float:
-        wide = torch.promote_types(input.dtype, torch.float32)
-        out = multiplier(rows.to(wide)[:, None], weight.to(wide)).sum(-1)
-    else:
-        x = _quantize_operand(rows, multiplier, 0, input_range)
-        w = _quantize_operand(weight, multiplier, 1, weight_range)
-        finite = rows.isfinite().all(1, keepdim=True) & weight.isfinite().all(1)
-        out = scaled_product(x, w, multiplier).where(finite, torch.nan)
-    out = out if bias is None else out + bias.to(out.dtype)
-    return out.to(input.dtype).reshape(*input.shape[:-1], weight.shape[0])
+    x = _Rows(rows, _scales(arithmetic, 0, rows, 1, input_range))
+    w = _Rows(weight, _scales(arithmetic, 1, weight, 1, weight_range))
+    return _contract(x, w, bias, arithmetic).reshape(*input.shape[:-1], weight.shape[0])
 
 
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    multiplier: MultiplierLike,
+    multiplier: ArithmeticLike,
     stride: tuple[int, int] = (1, 1),
     padding: tuple[int, int] = (0, 0),
     dilation: tuple[int, int] = (1, 1),
@@ -110,40 +75,66 @@ def conv2d(
 
     A given range is one (low, high) pair.
     """
-    multiplier = multipliers.multiplier(multiplier)
-    if input_range is None and not multiplier.is_float:
-        input_range = ranges(input)
-    taps = (weight.shape[2], weight.shape[3])
-    patches = unfold(input, taps, dilation, padding, stride).mT.chunk(groups, dim=-1)
-    weights = weight.flatten(1).chunk(groups)
-    biases = [None] * groups if bias is None else list(bias.chunk(groups))
-    parts = zip(patches, weights, biases, strict=True)
-    outs = [linear(x, w, b, multiplier, input_range, weight_range) for x, w, b in parts]
-    out = torch.cat(outs, dim=-1)
-    height = (input.shape[2] + 2 * padding[0] - dilation[0] * (taps[0] - 1) - 1) // stride[0] + 1
-    return torch.unflatten(out.mT, -1, (height, -1))
+    arithmetic, size = Arithmetic(multiplier), (weight.shape[2], weight.shape[3])
+    patches = unfold(input, size, dilation, padding, stride).mT.chunk(groups, dim=-1)
+    by_image = tuple(s[:, None] for s in _scales(arithmetic, 0, input.flatten(1), 1, input_range))
+    filters = weight.flatten(1)
+    by_filter = _scales(arithmetic, 1, filters, 1, weight_range)
+    outs = []
+    for rows, own in zip(patches, torch.arange(len(weight)).chunk(groups), strict=True):
+        w = _Rows(filters[own], tuple(s[own] for s in by_filter))
+        own_bias = None if bias is None else bias[own]
+        outs.append(_contract(_Rows(rows, by_image), w, own_bias, arithmetic))
+    height = (input.shape[2] + 2 * padding[0] - dilation[0] * (size[0] - 1) - 1) // stride[0] + 1
+    return torch.unflatten(torch.cat(outs, dim=-1).mT, -1, (height, -1))
 
 
 def matmul(
     input: Tensor,
     other: Tensor,
-    multiplier: MultiplierLike,
+    multiplier: ArithmeticLike,
     input_range: Tensor | None = None,
     other_range: Tensor | None = None,
 ) -> Tensor:
-    """input[..., M, K] by other[..., K, N], each with one range for all its matrices."""
-    input_range = ranges(input) if input_range is None else input_range
-    other_range = ranges(other) if other_range is None else other_range
+    """input[..., M, K] by other[..., K, N]. By default each has one range for all its matrices."""
+    arithmetic = Arithmetic(multiplier)._between_activations()
     batch = torch.broadcast_shapes(input.shape[:-2], other.shape[:-2])
-    stacks = (t.expand(*batch, -1, -1).reshape(-1, *t.shape[-2:]) for t in (input, other.mT))
-    pairs = zip(*stacks, strict=True)
-    out = torch.stack([linear(x, w, None, multiplier, input_range, other_range) for x, w in pairs])
-    return out.reshape(*batch, *out.shape[1:])
+    first, second = input.expand(*batch, -1, -1), other.mT.expand(*batch, -1, -1)
+    x = _Rows(first, _scales(arithmetic, 0, first, first.dim() - 1, input_range))
+    w = _Rows(second, _scales(arithmetic, 1, second, second.dim() - 1, other_range))
+    return _contract(x, w, None, arithmetic)
 
 
-def _quantize_operand(
-    values: Tensor, multiplier: Multiplier, operand: int, range: Tensor | None
-) -> Quantized:
-    """Unless told otherwise, activations (0) have one range and weights (1) have one a row."""
-    dims = operand if range is None else int(range.numel() != 2)
-    return quantize(values, multiplier.bits[operand], multiplier.signs[operand], dims, range)
+def _scales(
+    arithmetic: Arithmetic, operand: int, values: Tensor, dims: int, range: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The scale and the zero point of each row: the format's own, or those that fit a range."""
+    if arithmetic.formats is None:
+        return ()
+    format, rows = arithmetic.formats[operand], values.shape[:dims]
+    scale, zero_point = format.scale, format.zero_point
+    if scale is None or zero_point is None:
+        pairs = ranges(values, dims if format.per == "row" else 0) if range is None else range
+        scale, zero_point = quantizer.fit_scales(pairs, format.limits, bool(format.asymmetric))
+    by_row = (s.to(values.device).flatten().expand(rows.numel()) for s in (scale, zero_point))
+    return tuple(s.reshape(*rows, 1) for s in by_row)
+
+
+def _contract(x: _Rows, w: _Rows, bias: Tensor | None, arithmetic: Arithmetic) -> Tensor:
+    m, formats = arithmetic.effective_multiplier, arithmetic.formats
+    if formats is None:
+        dtype = torch.promote_types(x.values.dtype, torch.float32)
+        out = m(x.values.to(dtype)[..., None, :], w.values.to(dtype)[..., None, :, :]).sum(-1)
+    else:
+        p = quantizer.encode(x.values, x.scales[0], x.scales[1], formats[0].limits)
+        q = quantizer.encode(w.values, w.scales[0], w.scales[1], formats[1].limits)
+        x_zero, w_zero = p.zero_point.long(), q.zero_point.long().mT
+        bracket = (
+            int_linear(p.codes, q.codes, m)
+            - w_zero * p.codes.sum(-1, keepdim=True)
+            - x_zero * q.codes.sum(-1, keepdim=True).mT
+            + p.codes.shape[-1] * x_zero * w_zero
+        )
+        x_finite, w_finite = (rows.values.isfinite().all(-1, keepdim=True) for rows in (x, w))
+        out = (p.scale * q.scale.mT * bracket.float()).where(x_finite & w_finite.mT, torch.nan)
+    return (out if bias is None else out + bias.to(out.dtype)).to(x.values.dtype)

@@ -24,6 +24,8 @@ from torch import Tensor
 import approx_linear as al
 from approx_linear import _C
 from approx_linear.functional import operators
+from approx_linear.functional.contraction import Contraction, operands_of
+from approx_linear.functional.window import Window
 
 # M, N, K
 MATRICES = {
@@ -96,17 +98,19 @@ def multipliers() -> list[al.Multiplier]:
 def cases(m: al.Multiplier, device: torch.device) -> Iterator[Case]:
     for rows, columns, depth in MATRICES[device.type]:
         x, w = (torch.randn(lines, depth, device=device) for lines in (rows, columns))
-        x, w = (operators.quantize(v, operators.ranges(v, 0), 8, m.signed) for v in (x, w))
+        formats = al.Arithmetic(m, per_channel=False).formats
+        x, w = formats[0].quantize(x).codes, formats[1].quantize(w).codes
         call = partial(al.functional.int_linear, x, w, m)
         yield Case(f"{rows}x{columns}x{depth}", call, al.reference.int_linear(x[:1], w, m).int())
 
     for batch, inputs, side, outputs, taps, groups in CONVOLUTIONS[device.type]:
         x = torch.randn(batch, inputs, side, side, device=device).relu()
         w = torch.randn(outputs, inputs // groups, taps, taps, device=device)
-        x_range, w_range, pad = operators.ranges(x, 0), operators.ranges(w, 1), taps // 2
-        frozen = operators.quantize(w, w_range, 8, m.signed)
-        arguments = (*m._native(device), 0, x.dtype, (1, 1, 1, 1, *[pad] * 4), groups, False)
-        call = partial(operators.conv2d, x, x_range, frozen, w_range, None, *arguments)
+        x_range, pad = operators.ranges(x, 0), taps // 2
+        window = Window(padding_before=(pad, pad), padding_after=(pad, pad), groups=groups)
+        first, second = operands_of(Contraction(x, w, None, window), al.Arithmetic(m))
+        frozen = second._replace(codes=operators.quantize(second))
+        call = partial(operators.contract, first, frozen, None, window, m, x.dtype)
         expected = al.reference.conv2d(
             x[:1], w, None, m, padding=(pad, pad), groups=groups, input_range=x_range
         )

@@ -25,7 +25,7 @@ from torch.profiler import ProfilerActivity, profile
 import approx_linear as al
 from approx_linear.models.sites import products
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product, observe
+from approx_linear.nn.observers import Observation, observe
 
 HEADINGS = ["ms", "float32 ms", "GiB", "float32 GiB"]
 CHECKED_LAYERS, CHECKED_CHANNELS = 8, 4
@@ -47,16 +47,16 @@ class Figures(NamedTuple):
     gib: float
 
 
-def check_product(name: str, layer: ApproxModule, product: Product) -> None:
+def check_product(name: str, layer: ApproxModule, seen: Observation) -> None:
     """Compares a few channels of the last image, or of the last matrix, with the reference."""
-    x, w, bias, convolution, out = product
+    x, w, bias, window, out = seen.x.values, seen.w.values, seen.bias, seen.window, seen.out
     m, ranges, n = layer.multiplier, layer.ranges, CHECKED_CHANNELS
     assert ranges is not None
     bias = None if bias is None else bias[:n]
-    if convolution is not None:
-        window, groups = convolution.window, 1 if convolution.groups == 1 else n
+    if window is not None:
+        groups = 1 if window.groups == 1 else n
         x = x[-1:, : w.shape[1] * groups]
-        geometry = ((window[0], window[1]), (window[4], window[6]), (window[2], window[3]))
+        geometry = (window.stride, window.padding_before, window.dilation)
         found = out[-1:, :n]
         expected = al.reference.conv2d(x, w[:n], bias, m, *geometry, groups, ranges[0])
     elif layer.activations == 2:
@@ -76,8 +76,8 @@ def check(model: nn.Module, call: Callable[[], Tensor]) -> None:
     waiting = {layer: name for name, layer in [*layers[::step], *layers[1:7], layers[-1]]}
 
     @torch.no_grad()
-    def compare(layer: ApproxModule, product: Product) -> None:
-        check_product(waiting.pop(layer), layer, product)
+    def compare(layer: ApproxModule, seen: Observation) -> None:
+        check_product(waiting.pop(layer), layer, seen)
 
     with observe(list(waiting), compare):
         out = call()

@@ -6,7 +6,6 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/stable/library.h>
 
-#include <algorithm>
 #include <type_traits>
 
 #include "core/debug.h"
@@ -15,28 +14,33 @@
 #include "multiplier/compiled.h"
 #include "ops/ops.h"
 #include "ops/run.h"
+#include "plan/bindings.h"
 
 #ifndef APPROX_LINEAR_ARCHITECTURES
 #define APPROX_LINEAR_ARCHITECTURES ""
 #endif
 
+// ops/ops.h describes the arguments.
 STABLE_TORCH_LIBRARY(approx_linear, library) {
-  library.def(
-      "linear(Tensor x, Tensor? x_range, Tensor w, Tensor? w_range, Tensor? bias, Tensor data, "
-      "str spec, int kernel, ScalarType dtype) -> Tensor");
-  library.def(
-      "conv2d(Tensor x, Tensor? x_range, Tensor w, Tensor? w_range, Tensor? bias, Tensor data, "
-      "str spec, int kernel, ScalarType dtype, int[] window, int groups, bool channels_last) "
-      "-> Tensor");
-  library.def("ranges(Tensor values, int dims) -> Tensor");
-  library.def("quantize(Tensor values, Tensor range, int bits, bool signed) -> Tensor");
-  library.def(
-      "dequantize(Tensor(a!) out, Tensor values, Tensor range, int bits, bool signed, Tensor? map) "
-      "-> ()");
-  library.def(
-      "mask_clipped(Tensor(a!) grad, Tensor values, Tensor range, int bits, bool signed) -> ()");
-  library.def(
-      "lookup_gradient(Tensor grad, Tensor p, Tensor q, Tensor q_range, Tensor table) -> Tensor");
+  const std::string contraction =
+      "Tensor x, Tensor? x_scale, Tensor? x_zero_point, str x_format, "
+      "Tensor w, Tensor? w_scale, Tensor? w_zero_point, str w_format, "
+      "Tensor? bias, Tensor data, str spec, int kernel, ScalarType dtype";
+  const std::string window =
+      "int[] stride, int[] dilation, int[] padding_before, int[] padding_after, int groups, "
+      "bool channels_last";
+  const std::string operand = "Tensor values, Tensor scale, Tensor? zero_point, str format";
+  const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
+  define("linear(" + contraction + ") -> Tensor");
+  define("conv2d(" + contraction + ", " + window + ") -> Tensor");
+  define("ranges(Tensor values, int dims) -> Tensor");
+  define("scales(Tensor values, int dims, str format, bool asymmetric) -> Tensor[]");
+  define("quantize(" + operand + ") -> Tensor");
+  define("dequantize(Tensor(a!) out, " + operand + ", Tensor? map) -> ()");
+  define("mask_clipped(Tensor(a!) grad, " + operand + ") -> ()");
+  define(
+      "lookup_gradient(Tensor grad, Tensor p, Tensor q, Tensor q_scale, Tensor? q_zero_point, "
+      "Tensor table) -> Tensor");
 }
 
 // One registration for every device, so that a device without kernels gets our own error.
@@ -44,6 +48,7 @@ STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&approx::ops::linear));
   library.impl("conv2d", TORCH_BOX(&approx::ops::conv2d));
   library.impl("ranges", TORCH_BOX(&approx::ops::ranges));
+  library.impl("scales", TORCH_BOX(&approx::ops::scales));
   library.impl("quantize", TORCH_BOX(&approx::ops::quantize));
   library.impl("dequantize", TORCH_BOX(&approx::ops::dequantize));
   library.impl("mask_clipped", TORCH_BOX(&approx::ops::mask_clipped));
@@ -90,45 +95,9 @@ void bind_compiled(py::module_& module) {
 #endif
 }
 
-void bind_plans(py::module_& module) {
-  module.attr("KERNELS") =
-      std::vector<std::string>(std::begin(kKernelNames), std::end(kKernelNames));
-  py::enum_<Isa> isa(module, "Isa");
-  for (size_t i = 0; i < std::size(kIsaNames); ++i) isa.value(kIsaNames[i], static_cast<Isa>(i));
-  py::class_<Device>(module, "Device")
-      .def(py::init<bool, int, Isa, int, int, int64_t>(), "is_cuda"_a, "processors"_a,
-           "isa"_a = Isa::Portable, "capability"_a = 0, "shared_bytes"_a = 0,
-           "scratch_bytes"_a = Limits{}.scratch_bytes)
-      .def_readonly("processors", &Device::processors)
-      .def_readonly("isa", &Device::isa)
-      .def_readonly("capability", &Device::capability)
-      .def_readonly("shared_bytes", &Device::shared_bytes);
-  py::class_<Shape>(module, "Shape")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int, bool, bool, bool, bool,
-                    bool>(),
-           "groups"_a = 1, "rows"_a = 1, "columns"_a = 1, "channels"_a = 1, "taps"_a = 1,
-           "code_bytes"_a = 1, "can_swap"_a = true, "is_scaled"_a = false,
-           "x_has_zero_point"_a = false, "w_has_zero_point"_a = false, "has_int64_sums"_a = false);
-  py::class_<Plan>(module, "Plan")
-      .def_property_readonly("kernel",
-                             [](const Plan& p) { return kKernelNames[static_cast<int>(p.kernel)]; })
-      .def_readonly("scratch_bytes", &Plan::scratch_bytes)
-      .def_readonly("seconds", &Plan::seconds)
-      .def("__repr__", &Plan::describe);
-  py::class_<Choice>(module, "Choice")
-      .def_readonly("plan", &Choice::plan)
-      .def_readonly("candidates", &Choice::candidates);
-  module.def("describe_device", &describe_device, "cuda_index"_a);
-  module.def("plans", [](const Shape& shape, const Spec& spec, const Device& device) {
-    const int64_t least = std::min({shape.groups, shape.rows, shape.columns, shape.depth(),
-                                    int64_t{shape.code_bytes}, int64_t{device.processors}});
-    if (least < 1) reject("a count of the shape or device is ", least, "; make each at least 1");
-    return rank_plans(shape, spec, device, Kernel::Auto);
-  });
-  module.def("last_choice", &last_choice);
-}
-
 void bind_debugging(py::module_& module) {
+  module.def("describe_device", &describe_device, "cuda_index"_a);
+  module.def("last_choice", &last_choice);
   module.attr("CUDA_ARCHITECTURES") = APPROX_LINEAR_ARCHITECTURES;
   module.attr("COMPILER") = __VERSION__;
   module.def("set_debug", [](bool enabled) { debug_launches = enabled; }, "enabled"_a);

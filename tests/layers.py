@@ -9,6 +9,9 @@ from plans import integers
 from torch import nn
 
 import approx_linear as al
+from approx_linear.arithmetic import Operand
+from approx_linear.arithmetic.quantizer import fit_scales
+from approx_linear.functional.window import Window
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 ZERO = al.Multiplier.from_function(lambda x, w: 0, bits=4, name="zero")
@@ -36,6 +39,33 @@ def values(*shape, device="cpu", dtype=torch.float32, seed=0):
     """Off centre, so that a zero point is neither 0 nor the middle code."""
     generator = torch.Generator().manual_seed(seed)
     return (torch.randn(shape, generator=generator) + 0.5).to(device, dtype)
+
+
+def format_of(bits, signed):
+    return al.Format(f"{'' if signed else 'u'}int{bits}")
+
+
+def quantize(values, bits, signed, dims=0, range=None):
+    """The reference's quantiser, with int64 codes that can index a table."""
+    found = al.reference.quantize(values, format_of(bits, signed), dims, range)
+    return found._replace(codes=found.codes.long())
+
+
+def operand_of(values, range, bits, signed):
+    """As the operators take it, with the scales that fit the ranges."""
+    format = format_of(bits, signed)
+    scale, zero_point = fit_scales(range.view(-1, 2), format.limits, format.asymmetric)
+    return Operand(values, format, scale, zero_point if format.asymmetric else None)
+
+
+def operands_of(m, x, x_range, w, w_range):
+    if m.is_float:
+        return Operand(x), Operand(w)
+    return tuple(map(operand_of, (x, w), (x_range, w_range), m.bits, m.signs))
+
+
+def window_of(stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1, channels_last=False):
+    return Window(stride, dilation, padding, padding, groups, channels_last)
 
 
 def assert_same(actual, expected):

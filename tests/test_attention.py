@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import DTYPES, ZERO, assert_same, both_signs, noisy, repeatable, values  # noqa: F401
+from layers import DTYPES, ZERO, assert_same, both_signs, noisy, quantize, repeatable, values  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
@@ -36,7 +36,7 @@ def test_matmul_equals_the_reference(m, shapes, device):
 @pytest.mark.parametrize("shapes", MATRICES + OTHERS)
 def test_matmul_has_torchs_shapes_and_gradients(shapes, device):
     a, b = (values(*shape, device=device).requires_grad_() for shape in shapes)
-    a_hat, b_hat = (reference.quantize(t, 8, False).values().requires_grad_() for t in (a, b))
+    a_hat, b_hat = (quantize(t, 8, False).dequantize().requires_grad_() for t in (a, b))
     for name, operands in (("exact", (a, b)), ("exact_uint8", (a_hat, b_hat))):
         out, expected = matmul(a, b, name), torch.matmul(*operands)
         torch.testing.assert_close(out, expected)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from layers import quantize
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from toy_models import Mixer, cnn, images, tokens
@@ -107,7 +108,7 @@ def test_mse_is_near_the_least_error(name, least, device):
     x, m = heavy_tailed(device).clamp(min=least), al.multiplier(name)
 
     def error(limits):
-        return (al.reference.quantize(x, 4, m.signed, range=limits).values() - x).square().mean()
+        return (quantize(x, 4, m.signed, range=limits).dequantize() - x).square().mean()
 
     full = torch.stack(x.aminmax())
     best = min(error(full * share) for share in torch.linspace(0.1, 1, 46).tolist())

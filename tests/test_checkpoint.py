@@ -141,11 +141,11 @@ def rewritten(**fields):
 @pytest.mark.parametrize(
     ("key", "damage", "message"),
     [
-        ("header", rewritten(version=2), "format 2.*upgrade"),
+        ("header", rewritten(version=99), "format 99.*upgrade"),
         ("header", rewritten(gradient="steep"), "'steep'"),
         ("header", lambda header: header.half(), "header of the layer is damaged"),
         ("header", lambda header: header[:-3], "header of the layer is damaged"),
-        ("multiplier_header", rewritten(version=2), "format 2.*upgrade"),
+        ("multiplier_header", rewritten(version=99), "format 99.*upgrade"),
         ("multiplier_header", rewritten(kind="optical"), "kind 'optical'.*upgrade"),
         ("multiplier_table", lambda table: table[:3], r"shape \(3, 16\)"),
         ("multiplier_table", None, "lacks 'table'"),

@@ -90,6 +90,14 @@ def test_the_demo_prints_a_row_for_each_default_multiplier(run, monkeypatch):
     assert all(row[-2] == row[-1] and row[-1].endswith("%") for row in rows)
 
 
+def test_the_demo_takes_an_arithmetic(run, monkeypatch):
+    monkeypatch.setattr(cli.demo, "FLOAT_EPOCHS", 1)
+    out = run("demo --epochs 0 --json -m exact_int8 -m exact_int8;weight_format=int2")[1]
+    whole, narrow = json.loads(out)["rows"]
+    assert narrow["multiplier"] == "exact_int8; weight_format=int2"
+    assert narrow["before"] < whole["before"]
+
+
 def test_the_demo_says_how_to_get_its_data(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     status, _, err = run("demo")

@@ -19,6 +19,7 @@ from approx_linear.multipliers.builtin import BUILTINS
 WORKLOAD = """
 import torch
 from torch import nn
+import approx_linear as al
 
 def build():
     print("building")
@@ -37,6 +38,11 @@ def others():
 def not_finite():
     model, batches, _ = build()
     return model, batches, lambda out, y: 1.0 if out.any() and out.max() < 100 else float("nan")
+
+def quantised():
+    model, batches, metric = build()
+    al.convert(model, {"2": "exact; input_format=uint8; weight_format=uint4"})
+    return model, batches, metric
 
 def two():
     return build()[:2]
@@ -120,6 +126,34 @@ def test_a_flag_before_the_file_gives_the_signs(run, flag, signs, operands):
     assert (found["signs"], found["signed"], found["mae"]) == (signs, any(signs), m.metrics().mae)
     assert f"({operands})" in run(f"export {flag} mine.npy mine.npz")[1]
     assert f"  {operands}  " in run("list mine.npz")[1]
+
+
+def test_an_arithmetic_is_inspected_and_listed_but_not_exported(run):
+    text = "exact;input_format=uint8;weight_format=int4"
+    found = run(f"inspect {text} --json")[1]
+    assert (found["bits"], found["formats"]) == ([8, 4], ["uint8:per=tensor", "int4:per=row"])
+    assert al.Arithmetic(found["arithmetic"]) == al.Arithmetic(text)
+    assert "uint8:per=tensor x int4:per=row" in run(f"inspect {text}")[1]
+    assert "unsigned 8 x signed 4" in run(f"list {text}")[1]
+    status, _, err = run(f"export {text} mine.npz")
+    assert (status, "export the multiplier alone" in err) == (1, True)
+    al.multiplier("drum").save("mine.npy")
+    found = run("inspect --signed mine.npy;weight_format=int4 --json")[1]
+    assert found["arithmetic"] == "mine; weight_format=int4"
+
+
+def test_sweep_takes_an_arithmetic(run):
+    row = run("sweep toy_workload:build drum;weight_format=int3 --json")[1]["rows"][-1]
+    assert row["multiplier"] == row["arithmetic"] == "drum; weight_format=int3"
+    assert row["score"] == pytest.approx(loss(row["arithmetic"]))
+
+
+def test_calibrating_keeps_the_models_formats(run):
+    line = "sweep toy_workload:quantised drum:signed=false --calibrate 1 --json"
+    row = run(line)[1]["rows"][-1]
+    own = "drum:signed=false; input_format=uint8; weight_format=uint4"
+    assert row["arithmetic"] == f"0: drum:signed=false | 2: {own}"
+    assert row["score"] == pytest.approx(loss({"0": "drum:signed=false", "2": own}, 1))
 
 
 def test_ranks_are_those_of_the_reference(published_circuits):

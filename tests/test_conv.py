@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import DTYPES, ZERO, assert_same, both_signs, noisy, repeatable, values  # noqa: F401
+from layers import DTYPES, ZERO, assert_same, both_signs, noisy, quantize, repeatable, values  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
@@ -84,8 +84,8 @@ def test_exact_is_torchs_convolution(arguments, device):
 def test_exact_uint8_is_a_fake_quantised_convolution(taps, groups, device):
     shapes = [(2, 4, 6, 5), (4, 4 // groups, taps, taps), (4,)]
     x, w, bias = (values(*shape, device=device).requires_grad_() for shape in shapes)
-    x_hat = reference.quantize(x, 8, False).values().requires_grad_()
-    w_hat = reference.quantize(w, 8, False, 1).values().requires_grad_()
+    x_hat = quantize(x, 8, False).dequantize().requires_grad_()
+    w_hat = quantize(w, 8, False, 1).dequantize().requires_grad_()
     out = conv2d(x, w, bias, 1, 1, 1, groups, "exact_uint8")
     expected = F.conv2d(x_hat, w_hat, bias, 1, 1, 1, groups)
     torch.testing.assert_close(out, expected, rtol=1e-5, atol=1e-4)

@@ -50,10 +50,10 @@ def test_rows_and_table(device):
     report = al.coverage(model, images(device))
     assert (report.approximate_macs, report.exact_macs) == (2 * 16 * 8 * 27, 1024 + 640)
     assert str(report).splitlines() == [
-        "Layer       Type     MACs  Multiplier     Kernel",
-        "features.0  Conv2d  6,912  drum           panel",
-        "features.3  Conv2d  1,024  exact (float)  -",
-        "fc          Linear    640  exact (float)  -",
+        "Layer       Type     MACs  Multiplier     Kernel  Formats",
+        "features.0  Conv2d  6,912  drum           panel   int8:per=tensor x int8:per=row",
+        "features.3  Conv2d  1,024  exact (float)  -       -",
+        "fc          Linear    640  exact (float)  -       -",
         "6,912 approximate MACs (80.59%), 1,664 exact",
     ]
 

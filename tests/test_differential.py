@@ -78,6 +78,25 @@ class Case:
         dtype = byte if max(self.m.bits) <= 8 else torch.int32
         return self.strided(torch.randint(least, greatest + 1, shape, dtype=dtype))
 
+    def format(self, operand, rows):
+        """Any format that the multiplier takes, with scales that are fitted or given."""
+        bits, signed = self.m.bits[operand], self.m.signs[operand]
+        if self.draw.random() < 0.3 and bits > 2:
+            bits, signed = self.draw.randint(2, bits - 1), signed and self.draw.random() < 0.7
+        name, kind = f"{'' if signed else 'u'}int{bits}", self.draw.random()
+        if kind < 0.5:
+            per = self.draw.choice(["tensor", "row"])
+            return al.Format(name, asymmetric=self.draw.random() < 0.5, per=per)
+        shape, (least, greatest) = [(), (rows,)][kind < 0.75], code_range(bits, signed)
+        scale = (torch.rand(shape) + 0.5) * 4 / greatest
+        return al.Format(name, scale=scale, zero_point=torch.randint(least, greatest + 1, shape))
+
+    def arithmetic(self, rows, columns):
+        if self.draw.random() < 0.5:
+            return al.Arithmetic(self.m)
+        formats = {"input_format": self.format(0, rows), "weight_format": self.format(1, columns)}
+        return al.Arithmetic(self.m, **formats)
+
     def matrices(self):
         rows, columns = self.size(5000), self.size(300)
         return rows, columns, self.size(min(3000, 2 + 1_000_000 // (rows * columns)))
@@ -96,6 +115,9 @@ class Case:
         rows, columns, depth = self.matrices()
         x, w = self.values(rows, depth), self.values(columns, depth)
         bias = self.values(columns) if self.draw.random() < 0.7 else None
+        if (a := self.arithmetic(rows, columns)).input_format is not None:
+            run = functools.partial(al.functional.linear, x, w, bias, a)
+            return run, reference.linear(x, w, bias, a)
         per_token, per_channel = self.draw.random() < 0.3, self.draw.random() < 0.7
         options = {"per_token": per_token, "per_channel": per_channel}
         ranges = reference.ranges(x, int(per_token)), reference.ranges(w, int(per_channel))
@@ -116,8 +138,9 @@ class Case:
         w = self.values(groups * outputs, inputs, *taps)
         bias = self.values(groups * outputs) if self.draw.random() < 0.7 else None
         geometry = (stride, padding, dilation, groups)
-        run = functools.partial(al.functional.conv2d, x, w, bias, *geometry, self.m)
-        return run, reference.conv2d(x, w, bias, self.m, *geometry)
+        a = self.arithmetic(len(x), len(w))
+        run = functools.partial(al.functional.conv2d, x, w, bias, *geometry, a)
+        return run, reference.conv2d(x, w, bias, a, *geometry)
 
     def caps(self):
         """Which of a kernel's plans runs, on what the device is said to be."""

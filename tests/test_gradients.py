@@ -6,18 +6,16 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from layers import operand_of, operands_of
+from layers import quantize as quantize_rows
 from torch.nn.functional import fold, pad, unfold
 
 import approx_linear as al
 from approx_linear import reference
 from approx_linear.formats.codes import all_codes, all_pairs, code_range
-from approx_linear.functional.gradients import (
-    check_gradient,
-    conv2d_backward,
-    linear_backward,
-    lookup,
-    operators,
-)
+from approx_linear.functional import operators
+from approx_linear.functional.gradients import backward, check_gradient, lookup
+from approx_linear.functional.window import Window
 
 BOTH = (True, True)
 ESTIMATORS = ["ste", "slope", "difference:window=3", "table"]
@@ -39,9 +37,23 @@ def noisy(bits, signed):
     return al.Multiplier.from_table(table, signed).with_gradients(d_x, d_w)
 
 
-@pytest.fixture(scope="module", params=[((8, 8), True), ((8, 8), False), ((4, 6), True)], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[((8, 8), True), ((8, 8), False), ((4, 6), True), ((5, 4), (False, True))],
+    ids=str,
+)
 def m(request):
     return noisy(*request.param)
+
+
+def linear_backward(grad, x, x_range, w, w_range, m, gradient, needs):
+    return backward(grad, *operands_of(m, x, x_range, w, w_range), None, m, gradient, needs)
+
+
+def conv2d_backward(grad, x, x_range, w, w_range, m, gradient, window, groups, needs):
+    """The window is stride and dilation as pairs, then the padding (top, bottom, left, right)."""
+    named = Window(window[:2], window[2:4], window[4::2], window[5::2], groups)
+    return backward(grad, *operands_of(m, x, x_range, w, w_range), named, m, gradient, needs)
 
 
 def down_columns(table, bits, signed, gradient):
@@ -63,10 +75,10 @@ def derivatives(m, gradient):
     if gradient == "table":
         return m.gradients
     if gradient == "ste":
-        return [torch.tensor(codes) for codes in all_pairs(m.bits, m.signed)[::-1]]
+        return [torch.tensor(codes) for codes in all_pairs(m.bits, m.signs)[::-1]]
     table = m.table().numpy()
-    d_x = down_columns(table, m.bits[0], m.signed, gradient)
-    d_w = down_columns(table.T, m.bits[1], m.signed, gradient).T
+    d_x = down_columns(table, m.bits[0], m.signs[0], gradient)
+    d_w = down_columns(table.T, m.bits[1], m.signs[1], gradient).T
     return torch.tensor(d_x), torch.tensor(d_w)
 
 
@@ -74,21 +86,21 @@ def quantize(values, range, bits, signed):
     """The codes of values whose leading dimensions match the range, and which do not clip."""
     values, range = values.cpu(), range.cpu()
     dims = next(d for d in (0, 1, 2, 3) if values.shape[:d].numel() == len(range))
-    q = reference.quantize(values, bits, signed, dims, range)
+    q = quantize_rows(values, bits, signed, dims, range)
     least, greatest = code_range(bits, signed)
-    unclamped = (values.float() / q.scale).round() + q.zero
+    unclamped = (values.float() / q.scale).round() + q.zero_point
     return q, (least <= unclamped) & (unclamped <= greatest)
 
 
 def linear_formula(grad, x, x_range, w, w_range, m, gradient):
     d_x, d_w = (table.double() for table in derivatives(m, gradient))
     (p, x_kept), (q, w_kept) = (
-        quantize(x, x_range, m.bits[0], m.signed),
-        quantize(w, w_range, m.bits[1], m.signed),
+        quantize(x, x_range, m.bits[0], m.signs[0]),
+        quantize(w, w_range, m.bits[1], m.signs[1]),
     )
     cells = p.codes[..., :, None, :], q.codes[..., None, :, :]
-    by_x = q.scale[..., None, :, :] * (d_x[cells] - q.zero[..., None, :, :])
-    by_w = p.scale[..., :, None, :] * (d_w[cells] - p.zero[..., :, None, :])
+    by_x = q.scale[..., None, :, :] * (d_x[cells] - q.zero_point[..., None, :, :])
+    by_w = p.scale[..., :, None, :] * (d_w[cells] - p.zero_point[..., :, None, :])
     grad = grad.cpu().double()[..., None]
     return (grad * by_x).sum(-2) * x_kept, (grad * by_w).sum(-3).sum_to_size(w.shape) * w_kept
 
@@ -218,10 +230,8 @@ def test_only_what_is_needed_comes_back(device, gradient, needs):
     w_shape, window, groups = CONVOLUTIONS["plain"]
     images = (*conv2d_case(device, w_shape, window, groups), m, gradient, window, groups)
     rows = (*linear_case(device), m, gradient)
-    for backward, case in ((linear_backward, rows), (conv2d_backward, images)):
-        for needed, got, both in zip(
-            needs, backward(*case, needs), backward(*case, BOTH), strict=True
-        ):
+    for run, case in ((linear_backward, rows), (conv2d_backward, images)):
+        for needed, got, both in zip(needs, run(*case, needs), run(*case, BOTH), strict=True):
             assert (got is not None) == needed
             if needed:
                 assert_close([got], [both])
@@ -271,14 +281,16 @@ def test_the_passes_equal_the_reference(device, dtype, layout, bits, signed):
     for dims, out_dtype in zip((0, 1, 2, 3), [dtype, *DTYPES], strict=True):
         range = 0.7 * reference.ranges(values, dims)
         q, kept = quantize(values, range, bits, signed)
+        operand = operand_of(values, range, bits, signed)
         out = torch.empty_like(values, dtype=out_dtype)
-        operators.dequantize(out, values, range, bits, signed, None)
-        assert torch.equal(out.cpu(), q.values().to(out_dtype))
-        operators.dequantize(out, values, range, bits, signed, map)
-        assert torch.equal(out.cpu(), (q.scale * (map.cpu()[q.codes] - q.zero)).to(out_dtype))
+        operators.dequantize(out, operand)
+        assert torch.equal(out.cpu(), q.dequantize().to(out_dtype))
+        operators.dequantize(out, operand, map)
+        mapped = q.scale * (map.cpu()[q.codes] - q.zero_point)
+        assert torch.equal(out.cpu(), mapped.to(out_dtype))
         with_gaps = values.new_ones(*values.shape, 2)[..., 0]
         for grad in (torch.ones_like(values), with_gaps):
-            operators.mask_clipped(grad, values, range, bits, signed)
+            operators.mask_clipped(grad, operand)
             assert torch.equal(grad.cpu(), kept.to(dtype))
 
 
@@ -293,13 +305,14 @@ def test_a_non_finite_operand_reaches_the_other_gradient(device, gradient):
 
 def test_operators_pass_opcheck(device):
     _, x, x_range, _, _ = linear_case(device, x_dims=2)
-    quantiser = (x, x_range, 4, True)
+    scale, ops = operand_of(x, x_range, 4, True).scale, torch.ops.approx_linear
+    quantiser = (x, scale, None, "int4")
     map = torch.randn(16, device=device)
-    torch.library.opcheck(operators.dequantize, (torch.zeros_like(x).half(), *quantiser, map))
-    torch.library.opcheck(operators.mask_clipped, (torch.ones_like(x), *quantiser))
+    torch.library.opcheck(ops.dequantize, (torch.zeros_like(x).half(), *quantiser, map))
+    torch.library.opcheck(ops.mask_clipped, (torch.ones_like(x), *quantiser))
     p, q = (torch.randint(16, (2, n, 32), dtype=torch.uint8, device=device) for n in (3, 200))
     grad, table = torch.randn(2, 200, 3, device=device), torch.randn(16, 16, device=device)
-    torch.library.opcheck(operators.lookup_gradient, (grad, p, q, x_range[:1], table))
+    torch.library.opcheck(ops.lookup_gradient, (grad, p, q, scale[:1], None, table))
 
 
 def both_layers(device, m, gradient):

@@ -132,7 +132,8 @@ def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
 
 
 def test_each_mode_runs_few_operators(layer, x):
-    assert operators_of(lambda: layer(x)) == ["ranges", "lerp", "copy_", "ranges", "linear"]
+    moving = ["ranges", "lerp", "copy_"]
+    assert operators_of(lambda: layer(x)) == [*moving, "scales", "scales", "linear"]
     layer.freeze()
     assert operators_of(lambda: layer(x)) == ["linear"]
 
@@ -204,4 +205,4 @@ def test_an_observer_sees_each_product_and_may_run_it_in_float(device):
     torch.testing.assert_close(out, nn.functional.conv1d(x, layer.weight, layer.bias, groups=2))
     assert layer.ranges.tolist() == [[-1, 1]]
     assert_same(layer(x), layer.bias[:, None].expand(6, 7))
-    assert [(p.x.shape, p.macs) for p in seen] == [((1, 4, 1, 9), 6 * 7 * 2 * 3)]
+    assert [(p.x.values.shape, p.macs) for p in seen] == [((1, 4, 1, 9), 6 * 7 * 2 * 3)]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import DTYPES, ZERO, assert_same, both_signs, noisy, repeatable, values  # noqa: F401
+from layers import DTYPES, ZERO, assert_same, both_signs, noisy, quantize, repeatable, values  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
@@ -142,18 +142,18 @@ def test_straight_through_gradient(m, call, device):
     x, w, bias = (values(*s, device=device).requires_grad_() for s in [(2, 3, 9), (4, 9), (4,)])
     out, grad = call(x, w, bias, m), values(2, 3, 4, device=device, seed=1)
     assert_same(out, reference.linear(x, w, bias, m))
-    x_hat = reference.quantize(x, m.bits[0], m.signed).values()
-    w_hat = reference.quantize(w, m.bits[1], m.signed, 1).values()
+    x_hat = quantize(x, m.bits[0], m.signed).dequantize()
+    w_hat = quantize(w, m.bits[1], m.signed, 1).dequantize()
     expected = (grad @ w_hat, grad.flatten(0, 1).T @ x_hat.flatten(0, 1), grad.sum((0, 1)))
     torch.testing.assert_close(torch.autograd.grad(out, (x, w, bias), grad), expected)
 
 
-def test_training_saves_only_the_operands_and_their_ranges(device):
+def test_training_saves_only_the_operands_and_their_scales(device):
     layer = al.ApproxLinear(9, 4, device=device, multiplier=noisy(True))
     x, saved = values(5, 9, device=device), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         layer(x)
-    assert [tuple(t.shape) for t in saved] == [(5, 9), (1, 2), (4, 9), (4, 2)]
+    assert [tuple(t.shape) for t in saved] == [(5, 9), (1,), (4, 9), (4,)]
     assert [t.data_ptr() for t in saved[::2]] == [x.data_ptr(), layer.weight.data_ptr()]
 
 

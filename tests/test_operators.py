@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from layers import format_of, operand_of, operands_of, quantize, window_of
 from plans import assert_every_plan, every_plan, hostile
 
 import approx_linear as al
 from approx_linear import reference
+from approx_linear.arithmetic import Operand
 from approx_linear.functional import operators
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -22,17 +24,17 @@ def values(*shape, device, dtype=torch.float32, seed=0):
 def check_linear(x, w, bias, m, x_range=None, w_range=None, **caps):
     x_range = reference.ranges(x) if x_range is None else x_range
     w_range = reference.ranges(w, 1) if w_range is None else w_range
-    arguments = (x, x_range, w, w_range, bias, *m._native(x.device), 0, x.dtype)
+    arguments = (*operands_of(m, x, x_range, w, w_range), bias, None, m, x.dtype)
     expected = reference.linear(x, w, bias, m, x_range, w_range)
-    assert_every_plan(lambda: operators.linear(*arguments), expected, x.device, **caps)
+    assert_every_plan(lambda: operators.contract(*arguments), expected, x.device, **caps)
 
 
 def check_conv(x, w, bias, m, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1, **caps):
-    window = (*stride, *dilation, padding[0], padding[0], padding[1], padding[1])
-    arguments = (x, reference.ranges(x), w, reference.ranges(w, 1), bias, *m._native(x.device))
-    arguments += (0, x.dtype, window, groups, not x.is_contiguous())
+    window = window_of(stride, padding, dilation, groups, not x.is_contiguous())
+    operands = operands_of(m, x, reference.ranges(x), w, reference.ranges(w, 1))
+    arguments = (*operands, bias, window, m, x.dtype)
     expected = reference.conv2d(x, w, bias, m, stride, padding, dilation, groups)
-    assert_every_plan(lambda: operators.conv2d(*arguments), expected, x.device, **caps)
+    assert_every_plan(lambda: operators.contract(*arguments), expected, x.device, **caps)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -47,14 +49,19 @@ def test_ranges_and_codes(shape, dtype, device):
             assert torch.equal(found, reference.ranges(view, dims))
             finite = view.nan_to_num(0, 0, 0)
             for bits, signed in ((8, True), (8, False), (3, True)):
-                expected = reference.quantize(finite, bits, signed, dims).codes
-                assert torch.equal(operators.quantize(finite, found, bits, signed).long(), expected)
+                expected = quantize(finite, bits, signed, dims)
+                operand = operand_of(finite, found, bits, signed)
+                scales = operators.scales(view, dims, format_of(bits, signed))
+                torch.testing.assert_close(scales, operand[2:4], rtol=0, atol=0)
+                assert torch.equal(operators.quantize(operand).long(), expected.codes)
 
 
 def test_ties_round_to_even_and_ends_clip(device):
     x = torch.tensor([[0.5, 1.5, 2.5, -0.5, -1.5, 126.5, 500, -500]], device=device)
     unit = torch.tensor([[-127.0, 127.0]], device=device)
-    assert operators.quantize(x, unit, 8, True).tolist() == [[0, 2, 2, 0, -2, 126, 127, -128]]
+    assert operators.quantize(operand_of(x, unit, 8, True)).tolist() == [
+        [0, 2, 2, 0, -2, 126, 127, -128]
+    ]
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-44, 1e-37, 1e17])
@@ -94,8 +101,8 @@ def test_batches(name, device):
     expected = torch.stack(
         [reference.linear(a, b, None, m, x_range) for a, b in zip(x, w, strict=True)]
     )
-    arguments = (x, x_range, w.mT.contiguous().mT, w_range, None, *m._native(device), 0, x.dtype)
-    assert_every_plan(lambda: operators.linear(*arguments), expected, device)
+    arguments = (*operands_of(m, x, x_range, w.mT.contiguous().mT, w_range), None, None, m, x.dtype)
+    assert_every_plan(lambda: operators.contract(*arguments), expected, device)
 
 
 @pytest.mark.parametrize("depth", [45, 64])
@@ -105,10 +112,12 @@ def test_weights_that_were_quantised_beforehand(depth, device):
         values(5, depth, device=device),
         values(9, depth, device=device),
     )
-    w_range = reference.ranges(w, 1)
-    arguments = (x, reference.ranges(x), operators.quantize(w, w_range, 8, False), w_range, None)
-    arguments += (*m._native(device), 0, x.dtype)
-    assert_every_plan(lambda: operators.linear(*arguments), reference.linear(x, w, None, m), device)
+    first, second = operands_of(m, x, reference.ranges(x), w, reference.ranges(w, 1))
+    frozen = second._replace(values=None, codes=operators.quantize(second))
+    arguments = (first, frozen, None, None, m, x.dtype)
+    assert_every_plan(
+        lambda: operators.contract(*arguments), reference.linear(x, w, None, m), device
+    )
 
 
 CONVOLUTIONS = {
@@ -160,8 +169,8 @@ def test_exact_floats(dtype, depth, device):
     shapes = ((3, depth), (5, depth), (5,))
     x, w, bias = (values(*s, device=device, seed=s[0]).round().to(dtype) for s in shapes)
     expected = (x.double() @ w.double().T + bias.double()).to(dtype)
-    arguments = (x, None, w, None, bias, *al.multiplier("exact")._native(device), 0, dtype)
-    for plan, result in every_plan(lambda: operators.linear(*arguments), device):
+    arguments = (Operand(x), Operand(w), bias, None, al.multiplier("exact"), dtype)
+    for plan, result in every_plan(lambda: operators.contract(*arguments), device):
         assert torch.equal(result, expected), plan
 
 
@@ -173,8 +182,8 @@ def test_values_next_to_a_tie_divide_as_float32_does(signed, device):
         * 2.0 ** (torch.arange(4000) % 240 - 124)[:, None]
     )
     ranges = torch.cat([-highs / 3, highs], dim=1).to(device)
-    scale = reference.quantize(highs.to(device), 8, signed, 1, ranges).scale
+    scale = quantize(highs.to(device), 8, signed, 1, ranges).scale
     ties = (torch.arange(-128, 192, device=device) + 0.5) * scale
     x = torch.cat([ties, ties.nextafter(2 * ties), ties.nextafter(ties / 2)], dim=1)
-    expected = reference.quantize(x, 8, signed, 1, ranges).codes
-    assert torch.equal(operators.quantize(x, ranges, 8, signed).long(), expected)
+    expected = quantize(x, 8, signed, 1, ranges).codes
+    assert torch.equal(operators.quantize(operand_of(x, ranges, 8, signed)).long(), expected)

@@ -207,7 +207,7 @@ def test_version_1_stays_readable():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade approx_linear"),
+        ('"version": 1', '"version": 3', "upgrade approx_linear"),
         ('"3": "even"', '"3": "odd"', "damaged"),
         ('"zlib_base64": "', '"zlib_base64": "AAAA', "damaged"),
         ('"shape": [', '"shape": [99999999999,', "damaged"),

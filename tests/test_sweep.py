@@ -177,7 +177,7 @@ def test_a_folder_gives_its_files_with_their_costs_and_errors(tmp_path):
 
 
 def test_the_reference_folder_is_read_with_its_power(reference_folder, circuits):
-    found = {name: (m, m.power_mw) for name, m, _ in gather(reference_folder / "multipliers")}
+    found = {name: (m, m.power_mw) for name, m, *_ in gather(reference_folder / "multipliers")}
     assert found == {name: (m, m.power_mw) for name, m in circuits.items()}
 
 
@@ -211,7 +211,7 @@ def test_costs_are_merged_but_never_chosen_between(tmp_path):
         masking(2).save(tmp_path / f"{name}.npy")
     (tmp_path / "power.csv").write_text("name,power_mw \na ,0.1\nb.npy,0.2\nc,0.3\nc,0.4\n")
     (tmp_path / "size.csv").write_text("name,area_um2\na,7\n")
-    (_, a, _), (_, b, _), (_, _, error) = gather(tmp_path)
+    (_, a, *_), (_, b, *_), (_, _, error, _) = gather(tmp_path)
     assert (a.power_mw, a.area_um2, b.power_mw) == (0.1, 7, 0.2)
     assert "both 0.3 and 0.4" in error
 

@@ -166,16 +166,20 @@ def test_two_ranks_train_and_calibrate_on_their_whole_batch(tmp_path):
 
 def test_opcheck(device):
     x, w = values(2, 3, 5, 5, device=device), values(4, 3, 2, 2, device=device)
-    x_range, w_range, bias = operators.ranges(x, 0), operators.ranges(w, 1), w[:, 0, 0, 0].clone()
-    rest = (bias, *noisy(True)._native(device), 0, torch.float16)
-    window = (1, 2, 1, 1, 0, 1, 1, 0)
+    bias, weight = w[:, 0, 0, 0].clone(), values(4, 5, device=device)
+    first = (x, *operators.scales(x, 0, al.Format("int6:asymmetric=true")), "int6")
+    scales = operators.scales(w, 1, al.Format("int5"))
+    rest = (*scales, "int5", bias, *noisy(True)._native(device), 0, torch.float16)
+    window, ops = ((1, 2), (1, 1), (0, 1), (1, 0), 1), torch.ops.approx_linear
     for operator, arguments in [
-        (operators.ranges, (x, 2)),
-        (operators.quantize, (w, w_range, 5, True)),
-        (operators.quantize, (w, w_range, 12, False)),
-        (operators.linear, (x, x_range, values(4, 5, device=device), w_range, *rest)),
-        (operators.conv2d, (x, x_range, w, w_range, *rest, window, 1, False)),
-        (operators.conv2d, (x, x_range, w, w_range, *rest, window, 1, True)),
+        (ops.ranges, (x, 2)),
+        (ops.scales, (x, 2, "int8", False)),
+        (ops.scales, (x, 0, "uint8", True)),
+        (ops.quantize, (w, *scales, "int5")),
+        (ops.quantize, (w, *scales, "uint12")),
+        (ops.linear, (*first, weight, *rest)),
+        (ops.conv2d, (*first, w, *rest, *window, False)),
+        (ops.conv2d, (*first, w, *rest, *window, True)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from layers import Network, both_signs, noisy, repeatable, values  # noqa: F401
+from layers import Network, both_signs, noisy, quantize, repeatable, values  # noqa: F401
 from torch import nn
 
 import approx_linear as al
@@ -57,8 +57,8 @@ def test_a_linear_layer_gives_its_codes_and_sums(m, frozen, tmp_path, device):
     al.export_vectors(layer, "", input, tmp_path / "new")
     x, w, sums, _ = read(tmp_path / "new")
     rows = input.cpu().view(10, 7)
-    assert x[0].equal(reference.quantize(rows, m.bits[0], m.signed, 0, layer.ranges.cpu()).codes)
-    assert w[0].equal(reference.quantize(weight, m.bits[1], m.signed, 1).codes)
+    assert x[0].equal(quantize(rows, m.bits[0], m.signed, 0, layer.ranges.cpu()).codes)
+    assert w[0].equal(quantize(weight, m.bits[1], m.signed, 1).codes)
     assert sums.equal(reference.int_linear(x, w, m))
 
 
@@ -74,10 +74,12 @@ def test_a_convolutions_sums_give_its_output(m, per_token, tmp_path, device):
     def by_channel(t):
         return t.expand_as(sums).unflatten(1, (2, -1)).permute(1, 0, 3, 2).flatten(1, 2)
 
-    q_x = reference.quantize(input.cpu().flatten(2), m.bits[0], m.signed, int(per_token))
-    q_w = reference.quantize(layer.weight.cpu().flatten(1), m.bits[1], m.signed, 1)
-    bracket = by_channel(sums) + p["K"] * q_x.zero * q_w.zero
-    bracket -= q_w.zero * by_channel(x.sum(2, True)) + q_x.zero * by_channel(w.sum(2)[:, None])
+    q_x = quantize(input.cpu().flatten(2), m.bits[0], m.signed, int(per_token))
+    q_w = quantize(layer.weight.cpu().flatten(1), m.bits[1], m.signed, 1)
+    bracket = by_channel(sums) + p["K"] * q_x.zero_point * q_w.zero_point
+    bracket -= q_w.zero_point * by_channel(x.sum(2, True)) + q_x.zero_point * by_channel(
+        w.sum(2)[:, None]
+    )
     assert layer(input).cpu().flatten(2).equal(q_x.scale * q_w.scale * bracket.float())
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import plans
 import pytest
 import torch
+from layers import quantize
 from plans import assert_every_plan, integers
 from test_operators import CONVOLUTIONS, check_conv, check_linear, values
 
@@ -184,7 +185,7 @@ def test_a_frozen_layer_follows_its_multiplier_across_code_widths(device):
 def test_gradients_are_those_of_the_quantised_operands(device):
     x, w = values(4, 9, device=device).requires_grad_(), values(3, 9, device=device, seed=1)
     al.functional.linear(x, w, None, "mitchell:bits=16").sum().backward()
-    torch.testing.assert_close(x.grad[0], reference.quantize(w, 16, True, 1).values().sum(0))
+    torch.testing.assert_close(x.grad[0], quantize(w, 16, True, 1).dequantize().sum(0))
 
 
 def test_a_function_a_table_and_a_built_in_are_equal():

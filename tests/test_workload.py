@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from layers import Network, both_signs, calibrated, noisy, repeatable, values  # noqa: F401
+from layers import Network, both_signs, calibrated, noisy, quantize, repeatable, values  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
@@ -39,8 +39,8 @@ def test_a_convolution_counts_every_product_with_its_padding(m, in_parts, monkey
     layer = calibrated(al.ApproxConv2d(4, 6, (3, 2), groups=2, multiplier=m, **window)).to(device)
     input = values(5, 4, 5, 6, device=device)
     patches = F.unfold(input, (3, 2), **window).mT.reshape(-1, 2, 12).transpose(0, 1)
-    x = reference.quantize(patches, m.bits[0], m.signed, 0, layer.ranges).codes
-    w = reference.quantize(layer.weight, m.bits[1], m.signed, 1).codes.view(2, 3, 12)
+    x = quantize(patches, m.bits[0], m.signed, 0, layer.ranges).codes
+    w = quantize(layer.weight, m.bits[1], m.signed, 1).codes.view(2, 3, 12)
     assert_counts(al.workload(layer, input.split(3))[""], x, w, m)
 
 
@@ -48,9 +48,9 @@ def test_a_convolution_counts_every_product_with_its_padding(m, in_parts, monkey
 @pytest.mark.parametrize("per_token", [False, True])
 def test_a_linear_layer_and_a_matmul_count_every_product(m, per_token, device):
     a, b = values(2, 5, 7, device=device), values(2, 3, 7, device=device, seed=1)
-    x = reference.quantize(a, m.bits[0], m.signed, 2 * per_token).codes
+    x = quantize(a, m.bits[0], m.signed, 2 * per_token).codes
     layer = al.ApproxLinear(7, 3, multiplier=m, per_token=per_token).to(device)
-    w = reference.quantize(layer.weight, m.bits[1], m.signed, 1).codes
+    w = quantize(layer.weight, m.bits[1], m.signed, 1).codes
     assert_counts(al.workload(layer, a)[""], x.view(1, 10, 7), w[None], m)
 
     product = al.ApproxMatmul(multiplier=m, per_token=per_token).to(device)
@@ -60,7 +60,7 @@ def test_a_linear_layer_and_a_matmul_count_every_product(m, per_token, device):
         else torch.cat([reference.ranges(a), torch.tensor([[-1, 1]], device=device)])
     )
     w_range = None if per_token else product.ranges[1]
-    w = reference.quantize(b, m.bits[1], m.signed, 2 * per_token, w_range).codes
+    w = quantize(b, m.bits[1], m.signed, 2 * per_token, w_range).codes
     assert_counts(al.workload(product, [(a, b.mT)])[""], x, w, m)
 
 
@@ -88,8 +88,8 @@ def test_wide_codes_have_a_histogram_for_each_operand(device):
     layer = al.ApproxLinear(64, 32, multiplier="drum:k=4,bits=16").to(device)
     m, input = layer.multiplier, values(50, 64, device=device)
     histogram = al.workload(layer, input)[""]
-    x = reference.quantize(input.cpu(), 16, m.signed).codes
-    w = reference.quantize(layer.weight.cpu(), 16, m.signed, 1).codes
+    x = quantize(input.cpu(), 16, m.signed).codes
+    w = quantize(layer.weight.cpu(), 16, m.signed, 1).codes
     assert histogram.pairs is None
     assert histogram.x.equal(32 * (x.flatten() % 65536).bincount(minlength=65536))
     assert histogram.w.equal(50 * (w.flatten() % 65536).bincount(minlength=65536))
@@ -111,8 +111,8 @@ def test_a_file_keeps_every_count(tmp_path):
         assert file["pairs_0"].sum() == 48
     assert header["layers"][0] == {"name": "0", "signed": False, "bits": [6, 5]}
 
-    np.savez(path, header=json.dumps(header | {"version": 2}))
-    with pytest.raises(ValueError, match="format 2.*upgrade"):
+    np.savez(path, header=json.dumps(header | {"version": 99}))
+    with pytest.raises(ValueError, match="format 99.*upgrade"):
         al.Workload.load(path)
     path.write_text("something else")
     with pytest.raises(ValueError, match="holds no workload"):
@@ -143,3 +143,10 @@ def test_mistakes_are_named():
         found["0"].metrics("exact_uint8")
     with pytest.raises(ValueError, match="both signed 8x8 and unsigned 8x8"):
         found.metrics("exact_int8")
+
+
+def test_the_second_format_still_loads():
+    """One layer met the codes (7, 0) with the weights (1, -1)."""
+    (found,) = al.Workload.load(Path(__file__).parent / "data" / "workload_v2.npz").values()
+    assert (found.signs, found.bits) == ((False, True), (3, 2))
+    assert found.pairs.nonzero().tolist() == [[0, 3], [7, 1]]

@@ -5,13 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from approx_linear import reference
-from approx_linear.functional.gradients.lookup import patches_of
-from approx_linear.functional.product import input_ranges, weight_ranges
-from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product
+from approx_linear.nn.observers import Observation
 
 _CODES_AT_ONCE = 1 << 22
 
@@ -43,37 +38,18 @@ class Codes(NamedTuple):
         return (part.flatten(4).flatten(1, 3) for part in self.patches.split(step, dim=1))
 
 
-def codes_of(layer: ApproxModule, product: Product) -> Codes:
-    """The intended codes, before any weight map. The layer must be in eval mode."""
-    x, w, _, convolution, _ = product
-    options, stored = layer._adjusted, layer._ranges_for(x, w)
-    m = options.multiplier
-
-    def quantize(values: Tensor, ranges: Tensor, bits: int) -> Tensor:
-        dims = next(d for d in range(values.dim()) if values.shape[:d].numel() == len(ranges))
-        codes = reference.quantize(values, bits, m.signed, dims, ranges).codes
-        return codes.int() & ((1 << bits) - 1)
-
-    frozen = layer._frozen
-    if frozen is not None and _share_memory(frozen.source, w):
-        w_codes = frozen.codes.int() & ((1 << m.bits[1]) - 1)
-    elif stored is not None and layer.activations == 2:
-        w_codes = quantize(w, stored[1:], m.bits[1])
-    else:
-        w_codes = quantize(w, weight_ranges(options, w), m.bits[1])
-    x_range = input_ranges(options, x, convolution) if stored is None else stored[:1]
-
-    if convolution is None:
-        groups = len(w) if w.dim() == 3 else 1
-        x_codes = quantize(x, x_range, m.bits[0])
-        patches = x_codes.reshape(groups, -1, 1, 1, x.shape[-1], 1, 1)
-        return Codes(patches, w_codes.reshape(groups, *w.shape[-2:]))
-    (top, bottom, left, right), groups = convolution.window[4:], convolution.groups
-    images = quantize(pad(x, (left, right, top, bottom)), x_range, m.bits[0])
-    stride, dilation = convolution.window[:2], convolution.window[2:4]
-    patches = patches_of(images, w.shape[2:], stride, dilation, groups)
-    return Codes(patches, w_codes.flatten(1).unflatten(0, (groups, -1)))
-
-
-def _share_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+def codes_of(seen: Observation) -> Codes:
+    """The intended codes, before any weight map."""
+    x, w, window = seen.x, seen.w, seen.window
+    if window is not None:
+        x = x._replace(values=window.pad(x.values))
+    x_codes, w_codes = (
+        operand.quantized().codes & ((1 << bits) - 1)
+        for operand, bits in zip((x, w), seen.multiplier.bits, strict=True)
+    )
+    if window is not None:
+        patches = window.patches(x_codes, w_codes.shape[2:])
+        return Codes(patches, w_codes.flatten(1).unflatten(0, (window.groups, -1)))
+    groups = len(w_codes) if w_codes.dim() == 3 else 1
+    patches = x_codes.reshape(groups, -1, 1, 1, x_codes.shape[-1], 1, 1)
+    return Codes(patches, w_codes.reshape(groups, *w_codes.shape[-2:]))

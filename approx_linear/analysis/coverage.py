@@ -12,16 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
 from approx_linear.analysis.macs import FORMULAS
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.conversion import convert
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import evaluating, restored
-from approx_linear.models.surgery import EXACT, keep_unfused
+from approx_linear.models.surgery import EXACT, is_approximate, keep_unfused
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product, observe
+from approx_linear.nn.observers import Observation, observe
 
-_SPEC = 6  # The place of the multiplier's spec among the arguments of the native operators.
+_SPEC = 10  # The place of the multiplier's spec among the arguments of the native operators.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Row:
     """The multiplier's name, or None where the products are exact floats."""
     kernel: str | None
     """The native kernel, or None where torch multiplied."""
+    formats: str | None = None
+    """Those of input and weight, where a layer multiplies codes."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,9 +57,9 @@ class Coverage:
         return sum(row.macs for row in self.rows if row.multiplier is None)
 
     def __repr__(self) -> str:
-        lines = [("Layer", "Type", "MACs", "Multiplier", "Kernel")]
+        lines = [("Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats")]
         for row in self.rows:
-            how = (row.multiplier or "exact (float)", row.kernel or "-")
+            how = (row.multiplier or "exact (float)", row.kernel or "-", row.formats or "-")
             lines.append((row.name or "(model)", row.type, f"{row.macs:,}", *how))
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
@@ -91,7 +94,7 @@ def product_macs(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str
     """The MACs of one forward pass for each of `product_names`, converted or not."""
     macs = dict.fromkeys(product_names(model), 0)
     with restored(model):
-        convert(model, dict.fromkeys(macs, EXACT))
+        convert(model, dict.fromkeys(macs, Arithmetic(EXACT)))
         for row in coverage(model, *inputs, **keywords).rows:
             if row.name in macs:
                 macs[row.name] += row.macs
@@ -133,18 +136,24 @@ class _Counter(TorchDispatchMode):
         self._add(self._running[-1], FORMULAS[name](args, out), multiplier, kernel)
         return out
 
-    def claim(self, layer: ApproxModule, product: Product) -> None:
+    def claim(self, layer: ApproxModule, seen: Observation) -> None:
         """Gives the latest row to its layer, whose weight another module may have used."""
-        if product.macs:
-            name = None if layer.multiplier == EXACT else layer.multiplier.name
-            self._add(layer, product.macs, name, self.rows.pop().kernel)
+        if seen.macs:
+            name = layer.multiplier.name if is_approximate(layer) else None
+            formats = None if seen.x.format is None else f"{seen.x.format} x {seen.w.format}"
+            self._add(layer, seen.macs, name, self.rows.pop().kernel, formats)
 
     def _add(
-        self, module: nn.Module, macs: int, multiplier: str | None, kernel: str | None
+        self,
+        module: nn.Module,
+        macs: int,
+        multiplier: str | None,
+        kernel: str | None,
+        formats: str | None = None,
     ) -> None:
         if macs:
             kind = recipe_of(module).base.__name__.removeprefix("Approx")
-            self.rows.append(Row(self._names[module], kind, macs, multiplier, kernel))
+            self.rows.append(Row(self._names[module], kind, macs, multiplier, kernel, formats))
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from approx_linear import multipliers
 from approx_linear.analysis.codes import Codes
-from approx_linear.formats.codes import all_codes, is_wide
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike
+from approx_linear.formats.codes import Signs, all_codes, describe_operands, is_wide
 from approx_linear.multipliers import Metrics, Multiplier
 
 _BINS_AT_ONCE = 1 << 22
@@ -31,12 +31,18 @@ class Histogram:
     """Counts of products, as int64 and indexed by bit pattern, like a table."""
 
     signed: bool
+    """Whether either operand is."""
     x: Tensor
     """By activation code."""
     w: Tensor
     """By weight code."""
     pairs: Tensor | None
     """By both codes, as [x, w]. None above 8 bits."""
+    _signs: Signs | None = None
+
+    @property
+    def signs(self) -> Signs:
+        return self._signs or (self.signed, self.signed)
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -46,9 +52,9 @@ class Histogram:
     def macs(self) -> int:
         return int(self.x.sum())
 
-    def metrics(self, multiplier: Multiplier | str) -> Metrics:
+    def metrics(self, multiplier: ArithmeticLike) -> Metrics:
         """The multiplier's error, with each pair of operands as likely as it was here."""
-        error, exact, share = self._errors(multipliers.multiplier(multiplier))
+        error, exact, share = self._errors(Arithmetic(multiplier).effective_multiplier)
         size, relative = error.abs(), share * (exact != 0)
         return Metrics(
             mae=float((share * size).sum()),
@@ -61,12 +67,12 @@ class Histogram:
 
     def _errors(self, m: Multiplier) -> Errors:
         """Without pairs, the operands count as independent, and stand in by their quantiles."""
-        if m.is_float or (m.signed, m.bits) != (self.signed, self.bits):
+        if m.is_float or (m.signs, m.bits) != (self.signs, self.bits):
             raise ValueError(
                 f"{m!r} does not take these codes, which are {self._format()}; convert the model "
                 "to that multiplier and measure its workload"
             )
-        x, w = (torch.from_numpy(all_codes(bits, self.signed)) for bits in self.bits)
+        x, w = map(torch.from_numpy, map(all_codes, self.bits, self.signs))
         counts = self.pairs
         if counts is None:
             x, w = x[_quantiles(self.x)], w[_quantiles(self.w)]
@@ -76,7 +82,7 @@ class Histogram:
         return Errors(error.double(), exact.double(), counts.double() / counts.sum())
 
     def _format(self) -> str:
-        return f"{'signed' if self.signed else 'unsigned'} {self.bits[0]}x{self.bits[1]}"
+        return describe_operands(self.bits, self.signs)
 
     def __add__(self, other: "Histogram") -> "Histogram":
         if self._format() != other._format():
@@ -85,10 +91,14 @@ class Histogram:
                 "layer's histogram alone"
             )
         pairs = None if self.pairs is None or other.pairs is None else self.pairs + other.pairs
-        return Histogram(self.signed, self.x + other.x, self.w + other.w, pairs)
+        return histogram_of(self.signs, self.x + other.x, self.w + other.w, pairs)
 
     def __repr__(self) -> str:
         return f"Histogram({self._format()}, {self.macs:,} MACs)"
+
+
+def histogram_of(signs: Signs, x: Tensor, w: Tensor, pairs: Tensor | None) -> Histogram:
+    return Histogram(any(signs), x, w, pairs, signs)
 
 
 def count(codes: Codes, m: Multiplier) -> Histogram:
@@ -97,7 +107,7 @@ def count(codes: Codes, m: Multiplier) -> Histogram:
     if is_wide(m.bits):
         x = reduce(add, (part.flatten().bincount(minlength=x_side) for part in codes.x_parts()))
         w = codes.w.flatten().bincount(minlength=w_side) * codes.rows
-        return Histogram(m.signed, x.cpu() * codes.w.shape[1], w.cpu(), None)
+        return histogram_of(m.signs, x.cpu() * codes.w.shape[1], w.cpu(), None)
 
     # Each activation in column k meets each weight in column k, so the counts of pairs are a
     # matrix product of the columns' own histograms. float64 holds them exactly.
@@ -106,7 +116,7 @@ def count(codes: Codes, m: Multiplier) -> Histogram:
     for groups in map(Codes, codes.patches.split(step), codes.w.split(step)):
         x = reduce(add, (_by_column(part, x_side) for part in groups.x_parts()))
         pairs += (x.T @ _by_column(groups.w, w_side)).long().cpu()
-    return Histogram(m.signed, pairs.sum(1), pairs.sum(0), pairs)
+    return histogram_of(m.signs, pairs.sum(1), pairs.sum(0), pairs)
 
 
 def _by_column(codes: Tensor, side: int) -> Tensor:

@@ -57,6 +57,6 @@ FORMULAS: dict[str, Formula] = {
     "aten::_cudnn_rnn": lambda args, out: _recurrent(args[0], args[1]),
     "aten::_trilinear": lambda args, out: args[0].shape[0] * args[1].numel(),
     "approx_linear::linear": lambda args, out: out.numel() * args[0].shape[-1],
-    "approx_linear::conv2d": lambda args, out: out.numel() * math.prod(args[2].shape[1:]),
+    "approx_linear::conv2d": lambda args, out: out.numel() * math.prod(args[4].shape[1:]),
 }
 """By operator name: the MACs, from the arguments and the result."""

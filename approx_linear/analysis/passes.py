@@ -11,7 +11,7 @@ from approx_linear.models.progress import progress
 from approx_linear.models.snapshot import evaluating
 from approx_linear.models.surgery import converted_layers
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product, observe
+from approx_linear.nn.observers import Observation, observe
 
 
 class Summable(Protocol):
@@ -45,15 +45,15 @@ class Passes:
     def run(
         self,
         label: str,
-        watch: Callable[[str, ApproxModule, Product], None],
+        watch: Callable[[str, ApproxModule, Observation], None],
         in_float: bool = False,
     ) -> None:
         """One pass in eval mode, which calls `watch` after each product that is not empty."""
         names = {layer: name for name, layer in self.layers.items()}
 
-        def callback(layer: ApproxModule, product: Product) -> None:
-            if product.macs:
-                watch(names[layer], layer, product)
+        def callback(layer: ApproxModule, seen: Observation) -> None:
+            if seen.macs:
+                watch(names[layer], layer, seen)
 
         is_spent = self._has_run
         with evaluating(self.model), observe(names, callback, in_float):

@@ -15,14 +15,14 @@ from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.analysis.wiring import choose_wiring, split_error
 from approx_linear.analysis.workloads import record
 from approx_linear.formats.codes import all_codes
-from approx_linear.functional.product import multiply_exactly
+from approx_linear.functional.contraction import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
 from approx_linear.models.sites import products
 from approx_linear.models.snapshot import Snapshot
-from approx_linear.multipliers.circuit import ExactFloat
+from approx_linear.models.surgery import is_approximate
 from approx_linear.nn import Adjustment, ApproxModule
-from approx_linear.nn.observers import Product
+from approx_linear.nn.observers import Observation
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,11 @@ def _recover(passes: Passes, swap: bool, remap: bool, bias: bool, batchnorm: boo
     histograms: dict[str, Histogram] = {}
     upstream: dict[str, list[str]] = {}
 
-    def measure(name: str, layer: ApproxModule, product: Product) -> None:
-        if _is_approximate(layer):
-            accumulate(macs, name, product.macs)
-            accumulate(outputs, name, product.out.numel())
-            record(histograms, name, layer, product)
+    def measure(name: str, layer: ApproxModule, seen: Observation) -> None:
+        if is_approximate(layer):
+            accumulate(macs, name, seen.macs)
+            accumulate(outputs, name, seen.out.numel())
+            record(histograms, name, layer, seen)
 
     def is_affected(norm: str) -> bool:
         """Whether an approximate product runs before the norm does."""
@@ -135,7 +135,9 @@ def _recover(passes: Passes, swap: bool, remap: bool, bias: bool, batchnorm: boo
         layer, depth = passes.layers[name], macs[name] // outputs[name]
         has_weight = layer.activations == 1
         steps = {"swap": swap, "remap": remap and has_weight, "is_corrected": bias and has_weight}
-        layer.adjustment = choose_wiring(layer.multiplier, histogram, depth, **steps)
+        layer.adjustment = choose_wiring(
+            layer.arithmetic.effective_multiplier, histogram, depth, **steps
+        )
     if bias:
         with following(candidates, is_affected):
             _correct_means(passes)
@@ -163,14 +165,14 @@ def _correct_means(passes: Passes) -> None:
     """
     totals: dict[str, Tensor] = {}
 
-    def correct(name: str, layer: ApproxModule, product: Product) -> None:
-        if layer.activations == 2 or not _is_approximate(layer):
+    def correct(name: str, layer: ApproxModule, seen: Observation) -> None:
+        if layer.activations == 2 or not is_approximate(layer):
             return
-        x, w, bias, convolution, out = product
+        x, w, bias, window, out = seen.x.values, seen.w.values, seen.bias, seen.window, seen.out
         with torch.autocast(x.device.type, enabled=False):
             bias = None if bias is None else bias.float()
-            exact = multiply_exactly(x.float(), w.float(), bias, convolution)
-        channel_dim = -1 if convolution is None else 1
+            exact = multiply_exactly(x.float(), w.float(), bias, window)
+        channel_dim = -1 if window is None else 1
         offset = mean_of(accumulate(totals, name, sums_of(exact - out, channel_dim)))
         out.movedim(channel_dim, -1).add_(offset.to(out))
 
@@ -180,15 +182,11 @@ def _correct_means(passes: Passes) -> None:
         layer.adjustment = replace(layer.adjustment or Adjustment(), offset=mean_of(sums))
 
 
-def _is_approximate(layer: ApproxModule) -> bool:
-    return not isinstance(layer.multiplier._circuit, ExactFloat)
-
-
 def _row(name: str, layer: ApproxModule, histogram: Histogram | None) -> Row:
-    m, adjustment = layer.multiplier, layer.adjustment or Adjustment()
+    m, adjustment = layer.arithmetic.effective_multiplier, layer.adjustment or Adjustment()
     remapped = 0
     if adjustment.weight_map is not None:
-        remapped = int((adjustment.weight_map.numpy() != all_codes(m.bits[1], m.signed)).sum())
+        remapped = int((adjustment.weight_map.numpy() != all_codes(m.bits[1], m.signs[1])).sum())
     offset = None if adjustment.offset is None else float(adjustment.offset.abs().max())
     before = after = None
     if histogram is not None:

@@ -14,7 +14,7 @@ from approx_linear.functional import int_linear
 from approx_linear.models.batches import Forward
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn import Adjustment, ApproxModule
-from approx_linear.nn.observers import Product
+from approx_linear.nn.observers import Observation
 
 _VERSION = 1
 
@@ -35,8 +35,8 @@ def export_vectors(
     """
     if max_rows is not None and max_rows < 1:
         raise ValueError(f"max_rows is {max_rows!r}; pass at least 1, or None for all")
-    module, codes = _capture(Passes(model, [batch], forward=forward), layer)
-    m, adjustment = module._adjusted.multiplier, module.adjustment or Adjustment()
+    module, m, codes = _capture(Passes(model, [batch], forward=forward), layer)
+    adjustment = module.adjustment or Adjustment()
     count = min(codes.rows, max_rows or codes.rows)
     rows = torch.arange(count, device=codes.w.device) * (codes.rows - 1) // max(1, count - 1)
     x, w = codes.x(rows).cpu(), codes.w.cpu()
@@ -67,34 +67,34 @@ def export_vectors(
     (target / "vectors.vh").write_text("\n".join(lines) + "\n")
 
 
-def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Codes]:
+def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Multiplier, Codes]:
     if name not in passes.layers:
         known = ", ".join(map(repr, passes.layers))
         raise ValueError(f"{name!r} is no converted layer; pass one of {known}")
     wanted = passes.layers[name]
-    if wanted.multiplier.is_float:
+    if wanted.arithmetic.formats is None:
         raise ValueError(
             f"{name!r} has {wanted.multiplier.name!r}, which multiplies floats and has no codes; "
             "convert it to an integer multiplier"
         )
 
-    found: list[Codes] = []
+    found: list[tuple[Multiplier, Codes]] = []
 
-    def capture(_: str, layer: ApproxModule, product: Product) -> None:
+    def capture(_: str, layer: ApproxModule, seen: Observation) -> None:
         if layer is wanted and not found:
-            if not (product.x.isfinite().all() and product.w.isfinite().all()):
+            if not (seen.x.values.isfinite().all() and seen.w.values.isfinite().all()):
                 raise ValueError(f"{name!r} got NaN or Inf, which has no code; pass another batch")
-            found.append(codes_of(layer, product))
+            found.append((seen.multiplier, codes_of(seen)))
 
     passes.run("Capturing codes", capture)
     if not found:
         raise ValueError(f"the batch never reached {name!r}; pass one that does")
-    return wanted, found[0]
+    return wanted, *found[0]
 
 
 def _as_codes(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
-    codes = torch.from_numpy(all_codes(m.bits[operand], m.signed))[patterns]
-    return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signed else torch.uint8)
+    codes = torch.from_numpy(all_codes(m.bits[operand], m.signs[operand]))[patterns]
+    return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
 
 
 def _write_words(path: Path, values: Tensor, bits: int) -> None:

@@ -39,8 +39,10 @@ def choose_wiring(
 ) -> Adjustment:
     """The adjustment with the least error in sums of `depth` products. A tie changes nothing."""
     mean_weight = _ABSORBED if is_corrected else 1.0
-    # Swapping unequal widths would change the layer's quantisation, and not just its wires.
-    orders = (False, True) if swap and m.bits[0] == m.bits[1] else (False,)
+    # Swapping unlike operands would change the layer's quantisation, and not just its wires.
+    orders = (
+        (False, True) if swap and (m.bits[0], m.signs[0]) == (m.bits[1], m.signs[1]) else (False,)
+    )
     candidates = [Adjustment(swapped) for swapped in orders]
     if remap and not is_wide(m.bits):
         maps = [_weight_map(order.applied_to(m), histogram, mean_weight) for order in candidates]
@@ -59,7 +61,7 @@ def choose_wiring(
 
 def _weight_map(m: Multiplier, histogram: Histogram, mean_weight: float) -> Tensor | None:
     """For each weight code, the code whose products come nearest to its exact ones."""
-    x, w = (torch.from_numpy(all_codes(bits, m.signed)) for bits in m.bits)
+    x, w = map(torch.from_numpy, map(all_codes, m.bits, m.signs))
     table, exact = m.table().double(), (x[:, None] * w).double()
     share = histogram.x.double() / histogram.macs
     costs = table.new_empty(len(w), len(w))

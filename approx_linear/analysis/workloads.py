@@ -14,14 +14,17 @@ import torch
 from torch import nn
 
 from approx_linear.analysis.codes import codes_of
-from approx_linear.analysis.histograms import Histogram, count
+from approx_linear.analysis.histograms import Histogram, count, histogram_of
 from approx_linear.analysis.passes import Passes, accumulate
+from approx_linear.arithmetic import ArithmeticLike
+from approx_linear.formats.codes import Signs, check_signs, signed_argument
 from approx_linear.models.batches import Forward
-from approx_linear.multipliers import Metrics, Multiplier
+from approx_linear.multipliers import Metrics
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product
+from approx_linear.nn.observers import Observation
 
-_VERSION = 1
+# Format 2 adds mixed signs. Any other workload is written in format 1, which every release reads.
+_VERSION = 2
 
 
 class Workload(Mapping[str, Histogram]):
@@ -34,7 +37,7 @@ class Workload(Mapping[str, Histogram]):
         """The histogram of all layers together."""
         return functools.reduce(operator.add, self.values())
 
-    def metrics(self, multiplier: Multiplier | str) -> Metrics:
+    def metrics(self, multiplier: ArithmeticLike) -> Metrics:
         """The multiplier's error over every product of the model."""
         return self.total().metrics(multiplier)
 
@@ -42,8 +45,12 @@ class Workload(Mapping[str, Histogram]):
         """Writes an `.npz` file, which NumPy alone can read. docs/recover.md has the format."""
         if Path(path).suffix != ".npz":
             raise ValueError(f"the path is {os.fspath(path)!r}; pass one that ends in .npz")
-        layers = [{"name": name, "signed": h.signed, "bits": h.bits} for name, h in self.items()]
-        arrays: dict[str, Any] = {"header": json.dumps({"version": _VERSION, "layers": layers})}
+        layers = [
+            {"name": name, "signed": signed_argument(h.signs), "bits": h.bits}
+            for name, h in self.items()
+        ]
+        version = 1 if all(h.signs[0] == h.signs[1] for h in self.values()) else 2
+        arrays: dict[str, Any] = {"header": json.dumps({"version": version, "layers": layers})}
         for index, h in enumerate(self.values()):
             counts = {"x": h.x, "w": h.w, "pairs": h.pairs}
             arrays |= {f"{key}_{index}": c.numpy() for key, c in counts.items() if c is not None}
@@ -106,14 +113,15 @@ def workload(
 
 
 def record(
-    histograms: dict[str, Histogram], name: str, layer: ApproxModule, product: Product
+    histograms: dict[str, Histogram], name: str, layer: ApproxModule, seen: Observation
 ) -> None:
-    m = layer._adjusted.multiplier
-    if not m.is_float:
-        accumulate(histograms, name, count(codes_of(layer, product), m))
+    if not seen.multiplier.is_float:
+        accumulate(histograms, name, count(codes_of(seen), seen.multiplier))
 
 
-def _read(file: Any, index: int, signed: bool) -> Histogram:
+def _read(file: Any, index: int, signed: bool | Signs) -> Histogram:
     x, w = (torch.from_numpy(file[f"{key}_{index}"]) for key in "xw")
     pairs = file.get(f"pairs_{index}")
-    return Histogram(signed, x, w, None if pairs is None else torch.from_numpy(pairs))
+    return histogram_of(
+        check_signs(signed), x, w, None if pairs is None else torch.from_numpy(pairs)
+    )

@@ -86,12 +86,12 @@ class Format:
     @property
     def scale(self) -> Tensor | None:
         """A float32 copy of the given scale, of shape [] or [rows]."""
-        return self._given and torch.tensor(self._given.scale, device="cpu").squeeze()
+        return None if self._given is None else _as_tensor(self._given.scale)
 
     @property
     def zero_point(self) -> Tensor | None:
         """An int32 copy of the zero point that goes with `scale`."""
-        return self._given and torch.tensor(self._given.zero_point, device="cpu").squeeze()
+        return None if self._given is None else _as_tensor(self._given.zero_point)
 
     def quantize(self, tensor: Tensor) -> Quantized:
         """The tensor's `.codes`, `.scale` and `.zero_point`, with `.dequantize()`.
@@ -162,6 +162,7 @@ class Format:
 
     def _parameters(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
+        stated: dict[str, Any]
         if self._given is not None:
             zero_point = self.zero_point if self.asymmetric else None
             stated = {"scale": self.scale, "zero_point": zero_point}
@@ -221,6 +222,10 @@ def check_pickle_version(what: str, version: int, newest: int) -> None:
             f"this {what} was pickled in format {version}, and this release reads up to format "
             f"{newest}; upgrade approx_linear"
         )
+
+
+def _as_tensor(numbers: Any) -> Tensor:
+    return torch.tensor(numbers, device="cpu").squeeze()
 
 
 def _from_text(text: str) -> Format:

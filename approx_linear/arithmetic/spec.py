@@ -91,6 +91,13 @@ class Arithmetic:
             return self
         return self.replace(per_channel=self.per_token)
 
+    def _in_float(self) -> "Arithmetic":
+        """Float multiplication. The granularities stay, for the next integer multiplier."""
+        stated = [format for format in (self.input_format, self.weight_format) if format]
+        if any(format._given for format in stated):
+            return Arithmetic("exact")
+        return Arithmetic("exact", per_token=self.per_token, per_channel=self.per_channel)
+
     def _stated(self) -> dict[str, Any]:
         """The fields beside the multiplier that are not left out."""
         return {name: getattr(self, name) for name in FIELDS if getattr(self, name) is not None}

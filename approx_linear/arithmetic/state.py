@@ -10,7 +10,8 @@ from approx_linear.arithmetic.spec import FIELDS, Arithmetic
 
 def write_fields(arithmetic: Arithmetic) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """For each field that is not left out, its text and the names of its tensors; and those."""
-    fields, tensors = {}, {}
+    fields = {}
+    tensors: dict[str, Tensor] = {}
     for name, value in arithmetic._stated().items():
         text, own = value._to_state()
         fields[name] = {"text": text, "tensors": list(own)}

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from approx_linear.multipliers import Multiplier
+from approx_linear.multipliers.circuit import Circuit, Native
+
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,6 +33,17 @@ def from_text(build: Callable[[str], T], text: str) -> T:
         return build(text)
     built: T = getattr(_built, _store(build, text))
     return built
+
+
+def native(multiplier: Multiplier, device: torch.device) -> Native:
+    """What the operators take in place of `multiplier`, traceable."""
+    if torch.compiler.is_dynamo_compiling():
+        # Discard the result: Dynamo would bake it in without a guard.
+        multiplier._circuit.place(device)
+    return multiplier._native(device)
+
+
+run_while_tracing(Circuit.place)
 
 
 @run_while_tracing

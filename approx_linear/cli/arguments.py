@@ -7,8 +7,10 @@ from typing import get_args
 
 import torch
 
+from approx_linear.arithmetic import Arithmetic, resolve
 from approx_linear.formats.inference import Order
-from approx_linear.multipliers import Multiplier, load, multiplier
+from approx_linear.multipliers import Multiplier, load
+from approx_linear.study.candidates import with_fields
 
 _HINTS = ("signed", "bits", "order", "key", "format", "function", "top", "ports")
 
@@ -71,13 +73,17 @@ def add_multiplier(parser: argparse.ArgumentParser, metavar: str) -> None:
     add("--ports", nargs=3, metavar=("X", "W", "PRODUCT"), help="that module's ports")
 
 
-def read_multiplier(args: argparse.Namespace) -> Multiplier:
+def read_multiplier(args: argparse.Namespace) -> Arithmetic | Multiplier:
     hints = {key: getattr(args, key) for key in _HINTS if getattr(args, key) is not None}
+    text: str = args.multiplier
     if not hints:
-        return multiplier(args.multiplier)
-    if not Path(args.multiplier).expanduser().is_file():
+        return resolve(text)
+    if Path(text).expanduser().is_file():
+        return load(Path(text), **hints)
+    file, _, fields = text.partition(";")
+    if not Path(file.strip()).expanduser().is_file():
         raise ValueError(
-            f"{args.multiplier!r} is no file, and the options for reading one do not apply to a "
+            f"{file!r} is no file, and the options for reading one do not apply to a "
             "built-in; give its parameters in its name, as in drum:bits=6,signed=false"
         )
-    return load(Path(args.multiplier), **hints)
+    return with_fields(load(Path(file.strip()), **hints), fields)

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from approx_linear.arithmetic import Arithmetic, resolve
 from approx_linear.cli import arguments
 from approx_linear.cli.output import Result
-from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.multipliers import Multiplier
 from approx_linear.nn import ApproxLinear
 from approx_linear.report.text import table
+from approx_linear.study.candidates import Candidate
+from approx_linear.study.energy import circuit_of
 
 SUMMARY = "Classify handwritten digits under several multipliers, before and after retraining."
 EXAMPLE = "-m drum:k=3 -m mitchell:bits=6 --epochs 20"
@@ -40,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--multiplier",
         action="append",
         metavar="NAME",
-        help="a built-in multiplier to try in place of the default ones; may be repeated",
+        help="a multiplier or an arithmetic to try in place of the default ones; may be repeated",
     )
     parser.add_argument(
         "--epochs", type=arguments.count, default=10, help="epochs of retraining (default: 10)"
@@ -50,26 +53,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    multipliers = [multiplier(name) for name in args.multiplier or MULTIPLIERS]
+    values = [resolve(name) for name in args.multiplier or MULTIPLIERS]
     training, test = _load_digits(args.device)
     torch.manual_seed(args.seed)
     model = _network(nn.Linear).to(args.device)
     _train(model, training, FLOAT_EPOCHS, args.seed)
     float_accuracy = _accuracy(model, test)
 
-    def measure(m: Multiplier) -> dict[str, Any]:
-        approximate = _network(partial(ApproxLinear, multiplier=m)).to(args.device)
+    def measure(value: Arithmetic | Multiplier) -> dict[str, Any]:
+        approximate = _network(partial(ApproxLinear, multiplier=value)).to(args.device)
         approximate.load_state_dict(model.state_dict())
         before = _accuracy(approximate, test)
         _train(approximate, training, args.epochs, args.seed)
         return {
-            "multiplier": m.name,
-            "mae": m.metrics().mae,
+            "multiplier": Candidate.of(value).name,
+            "mae": circuit_of(value).metrics().mae,
             "before": before,
             "retrained": _accuracy(approximate, test),
         }
 
-    rows = [measure(m) for m in multipliers]
+    rows = [measure(value) for value in values]
     lines = [("Multiplier", "MAE", "Accuracy", "Retrained")]
     lines += [
         (row["multiplier"], f"{row['mae']:.1f}", f"{row['before']:.1%}", f"{row['retrained']:.1%}")

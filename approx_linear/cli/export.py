@@ -2,6 +2,7 @@
 
 import argparse
 
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.cli import arguments
 from approx_linear.cli.inspection import operands
 from approx_linear.cli.output import Result
@@ -25,7 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     costs = {cost: getattr(args, cost) for cost in COSTS}
-    m = arguments.read_multiplier(args).replace(name=args.name, **costs)
+    m = arguments.read_multiplier(args)
+    if isinstance(m, Arithmetic):
+        raise ValueError(
+            f"{args.multiplier!r} has formats, which a table file cannot hold; export the "
+            "multiplier alone"
+        )
+    m = m.replace(name=args.name, **costs)
     m.save(args.out, args.layout)
     codes = {"signed": m.signed, "signs": m.signs, "bits": m.bits}
     data = {"name": m.name, **codes, "path": str(args.out)}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.cli import arguments
 from approx_linear.cli.output import Result
 from approx_linear.formats.codes import is_wide
@@ -14,6 +15,7 @@ from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
 from approx_linear.report.export import facts
 from approx_linear.report.text import UNKNOWN, table
+from approx_linear.study.energy import circuit_of
 
 SUMMARY = "Print a multiplier's error metrics, costs, rank and terms, and plot its errors."
 EXAMPLE = "drum:k=4 --plot errors.png"
@@ -40,11 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    m = arguments.read_multiplier(args)
+    value = arguments.read_multiplier(args)
+    m = circuit_of(value)
     rank = None if m.is_float or is_wide(m.bits) else _rank(m.table().numpy())
     usable = kernels(m, torch.device("cpu"))
-    data: dict[str, Any] = describe(m) | {"rank": rank, "terms": m.terms, "kernels": usable}
+    data: dict[str, Any] = describe(value) | {"rank": rank, "terms": m.terms, "kernels": usable}
     rows = [("Name", m.name), ("Operands", operands(m))]
+    if isinstance(value, Arithmetic):
+        rows += [("Arithmetic", str(value)), ("Formats", " x ".join(data["formats"] or ["float"]))]
     for key, (label, form) in _FIGURES.items():
         rows.append((label, UNKNOWN if data[key] is None else form.format(data[key])))
     rows += [
@@ -59,9 +64,12 @@ def run(args: argparse.Namespace) -> Result:
     return Result(data, table(rows, left=2))
 
 
-def describe(m: Multiplier) -> dict[str, Any]:
+def describe(value: Arithmetic | Multiplier) -> dict[str, Any]:
+    """The errors and costs are those of the whole circuit, however narrow its formats."""
+    m, arithmetic = circuit_of(value), Arithmetic(value)
+    formats = arithmetic.formats and [str(each) for each in arithmetic.formats]
     codes = {"signed": m.signed, "signs": m.signs, "bits": m.bits, "float": m.is_float}
-    return {"name": m.name} | codes | facts(m)
+    return {"name": m.name} | codes | facts(m) | {"arithmetic": str(arithmetic), "formats": formats}
 
 
 def operands(m: Multiplier) -> str:

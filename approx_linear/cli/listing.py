@@ -8,6 +8,7 @@ from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
 from approx_linear.report.text import UNKNOWN, table
 from approx_linear.study.candidates import gather
+from approx_linear.study.energy import circuit_of
 
 SUMMARY = "List the built-in multipliers, or the given ones with their errors and power."
 EXAMPLE = "circuits/ drum:k=4"
@@ -56,12 +57,12 @@ def _built_in() -> Result:
 def _given(given: list[str]) -> Result:
     rows, errors = [], []
     lines = [("Name", "Operands", "MAE", "WCE", "EP", "MRE", "Power, mW")]
-    for name, m, error in gather(given):
-        if m is None:
+    for name, value, error, _ in gather(given):
+        if value is None:
             rows.append({"name": name, "error": error})
             errors.append(f"{name}: {error}")
             continue
-        row = describe(m) | {"name": name, "error": None}
+        m, row = circuit_of(value), describe(value) | {"name": name, "error": None}
         figures = f"{row['mae']:.4g}", f"{row['wce']:g}", f"{row['ep']:.2%}", f"{row['mre']:.2%}"
         power = UNKNOWN if m.power_mw is None else f"{m.power_mw:g}"
         rows.append(row)

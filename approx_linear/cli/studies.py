@@ -13,9 +13,11 @@ import torch.distributed as dist
 from approx_linear.cli import arguments
 from approx_linear.cli.workload import Workload
 from approx_linear.models import calibrate, convert
+from approx_linear.models.sites import products
 from approx_linear.report.records import Setup
 from approx_linear.study.candidates import gather
 from approx_linear.study.results import Result
+from approx_linear.study.scope import choose_layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="returns (model, batches, metric), where metric(output, target) is a batch's mean "
         "score; MODULE may be a .py file",
     )
-    add("multipliers", nargs="+", metavar="MULTIPLIER", help="a name, a file or a folder")
+    add(
+        "multipliers",
+        nargs="+",
+        metavar="MULTIPLIER",
+        help="a name, a file or a folder; formats may follow, as in 'drum; weight_format=int4'",
+    )
     add("--layers", action="append", metavar="GLOB", help="the layers to use; may be repeated")
     add("--attention", action="store_true", help="use the products of attention too")
     add("--lower-is-better", action="store_true", help="for a metric such as a loss")
@@ -58,7 +65,9 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
         if device is not None:
             model.to(device)
         if args.calibrate:
-            convert(model, "exact_int8", attention="exact_int8" if args.attention else {})
+            # A layer needs some multiplier to hold ranges. One that has its own keeps its formats.
+            layers, converted = choose_layers(model, "*", args.attention), products(model)
+            convert(model, {name: "exact_int8" for name in layers if name not in converted})
             calibrate(model, workload.batches, max_batches=args.calibrate, distributed=False)
         study = {
             "model": model,

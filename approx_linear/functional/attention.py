@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.functional.gradients import Gradient
 from approx_linear.functional.matmul import matmul
-from approx_linear.multipliers import MultiplierLike
 
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
@@ -24,20 +24,18 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    multiplier: MultiplierLike = "exact",
+    multiplier: ArithmeticLike = "exact",
     *,
     gradient: Gradient = None,
     kernel: str | None = None,
-    per_token: bool = False,
+    **fields: Any,
 ) -> Tensor:
     """Torch's function of this name, with `multiplier` in both of its products.
 
     The scaled query and the probabilities are the first operands. The masks and the softmax are
     exact, and a query that may attend to nothing gives zeros.
     """
-    product = partial(
-        matmul, multiplier=multiplier, gradient=gradient, kernel=kernel, per_token=per_token
-    )
+    product = partial(matmul, multiplier=multiplier, gradient=gradient, kernel=kernel, **fields)
     return attend(
         product, product, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )[0]
@@ -62,7 +60,7 @@ def attend(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = qk(query * scale, key.mT)
 
-    is_blind = None
+    fully_masked = None
     if attn_mask is not None:
         mask = additive_mask(attn_mask, scores.dtype, keeps=True)
         if attn_mask.dtype is torch.float16:  # Its lowest value plus a score may overflow.
@@ -70,19 +68,19 @@ def attend(
         if is_causal:
             mask = torch.where(_is_future(scores), -math.inf, mask)
         # A row of -inf alone would make the softmax, and its gradient, NaN.
-        is_blind = mask.isneginf().all(-1, keepdim=True)
-        scores = scores + mask.masked_fill(is_blind, 0)
+        fully_masked = mask.isneginf().all(-1, keepdim=True)
+        scores = scores + mask.masked_fill(fully_masked, 0)
     elif is_causal:
         scores = scores.masked_fill(_is_future(scores), -math.inf)
 
     probabilities = scores.softmax(-1).to(value.dtype)
-    if is_blind is not None:
-        probabilities = probabilities.masked_fill(is_blind, 0)
+    if fully_masked is not None:
+        probabilities = probabilities.masked_fill(fully_masked, 0)
     if dropout_p != 0:
         probabilities = torch.nn.functional.dropout(probabilities, dropout_p)
     out = pv(probabilities, value)
     # The multiplier need not make 0 of a probability of 0.
-    return out if is_blind is None else out.masked_fill(is_blind, 0), probabilities
+    return out if fully_masked is None else out.masked_fill(fully_masked, 0), probabilities
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype, keeps: bool) -> Tensor:

@@ -1,15 +1,15 @@
 """The convolutions as functions."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from approx_linear.arithmetic import ArithmeticLike
+from approx_linear.functional.contraction import Contraction, contract
 from approx_linear.functional.gradients import Gradient
-from approx_linear.functional.options import check_options
-from approx_linear.functional.product import Convolution, Run, multiply
-from approx_linear.multipliers import MultiplierLike
+from approx_linear.functional.settings import settings_of
+from approx_linear.functional.window import Window
 
 Size: TypeAlias = int | Sequence[int]
 
@@ -22,16 +22,17 @@ def conv1d(
     padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
-    multiplier: MultiplierLike = "exact",
+    multiplier: ArithmeticLike = "exact",
     *,
     gradient: Gradient = None,
     kernel: str | None = None,
-    per_token: bool = False,
-    per_channel: bool = True,
+    **fields: Any,
 ) -> Tensor:
     """`torch.nn.functional.conv1d` with `multiplier` in every product. See `conv2d`."""
-    run = partial(multiply, check_options(multiplier, gradient, kernel, per_token, per_channel))
-    return run_conv(run, 1, input, weight, bias, stride, padding, dilation, groups)
+    settings = settings_of(multiplier, gradient, kernel, fields)
+    return contract(
+        arrange_conv(1, input, weight, bias, stride, padding, dilation, groups), settings
+    )
 
 
 def conv2d(
@@ -42,48 +43,46 @@ def conv2d(
     padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
-    multiplier: MultiplierLike = "exact",
+    multiplier: ArithmeticLike = "exact",
     *,
     gradient: Gradient = None,
     kernel: str | None = None,
-    per_token: bool = False,
-    per_channel: bool = True,
+    **fields: Any,
 ) -> Tensor:
     """`torch.nn.functional.conv2d` with `multiplier` in every product, the padding's included.
 
-    The options are those of `linear`. `per_token` gives each image a range of its own.
+    The options are those of `linear`. A row of the input's format is an image.
     """
-    run = partial(multiply, check_options(multiplier, gradient, kernel, per_token, per_channel))
-    return run_conv(run, 2, input, weight, bias, stride, padding, dilation, groups)
+    settings = settings_of(multiplier, gradient, kernel, fields)
+    return contract(
+        arrange_conv(2, input, weight, bias, stride, padding, dilation, groups), settings
+    )
 
 
-def run_conv(
-    run: Run,
+def arrange_conv(
     axes: int,
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Size,
-    padding: Size | str,
-    dilation: Size,
-    groups: int,
-) -> Tensor:
-    """Runs a convolution over one or two axes, batched or not, as a batched one over two."""
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Contraction:
+    """A convolution over one or two axes, batched or not, as a batched one over two."""
     _check_operands(axes, input, weight)
-    is_batched = input.dim() == axes + 2
-    x = input if is_batched else input.unsqueeze(0)
+    added = [] if input.dim() == axes + 2 else [0]
+    x = input.unsqueeze(0) if added else input
     if axes == 1:
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    steps, gaps = _pair("stride", stride, axes, 1), _pair("dilation", dilation, axes, 1)
+        x, weight, added = x.unsqueeze(2), weight.unsqueeze(2), [*added, 2]
+    strides, dilations = _pair("stride", stride, axes, 1), _pair("dilation", dilation, axes, 1)
     if isinstance(padding, str):
-        sides = _named_padding(padding, weight.shape[2:], steps, gaps)
+        before, after = _named_padding(padding, weight.shape[2:], strides, dilations)
     else:
-        rows, columns = _pair("padding", padding, axes, 0)
-        sides = (rows, rows, columns, columns)
+        before = after = _pair("padding", padding, axes, 0)
     channels_last = axes == 2 and (_has_channels_last(x) or _has_channels_last(weight))
-    out = run(x, weight, bias, Convolution(steps + gaps + sides, groups, channels_last))
-    out = out.squeeze(2) if axes == 1 else out
-    return out if is_batched else out.squeeze(0)
+    window = Window(strides, dilations, before, after, groups, channels_last)
+    return Contraction(x, weight, bias, window, (lambda out: out.squeeze(added)) if added else None)
 
 
 def _check_operands(axes: int, input: Tensor, weight: Tensor) -> None:
@@ -101,7 +100,7 @@ def _check_operands(axes: int, input: Tensor, weight: Tensor) -> None:
 
 
 def _pair(name: str, size: Size, axes: int, neutral: int) -> tuple[int, int]:
-    """A size as (y, x). A convolution over one axis has the neutral value along y."""
+    """A size as (height, width). A convolution over one axis has the neutral height."""
     sizes = size if isinstance(size, (tuple, list)) else (size,)
     if len(sizes) not in (1, axes):
         raise ValueError(f"{name} is {size!r}; pass one number, or one for each of {axes} axes")
@@ -109,16 +108,17 @@ def _pair(name: str, size: Size, axes: int, neutral: int) -> tuple[int, int]:
 
 
 def _named_padding(
-    name: str, taps: Sequence[int], steps: tuple[int, int], gaps: tuple[int, int]
-) -> tuple[int, ...]:
+    name: str, kernel_size: Sequence[int], stride: tuple[int, int], dilation: tuple[int, int]
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The padding before the image, and that after it."""
     if name == "valid":
-        return (0, 0, 0, 0)
+        return (0, 0), (0, 0)
     if name != "same":
         raise ValueError(f"padding is {name!r}; pass 'same', 'valid' or numbers")
-    if steps != (1, 1):
-        raise ValueError(f"padding is 'same' with a stride of {max(steps)}; pass it as numbers")
-    rows, columns = (taps[0] - 1) * gaps[0], (taps[1] - 1) * gaps[1]
-    return (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+    if stride != (1, 1):
+        raise ValueError(f"padding is 'same' with a stride of {max(stride)}; pass it as numbers")
+    height, width = (kernel_size[0] - 1) * dilation[0], (kernel_size[1] - 1) * dilation[1]
+    return (height // 2, width // 2), (height - height // 2, width - width // 2)
 
 
 def _has_channels_last(images: Tensor) -> bool:

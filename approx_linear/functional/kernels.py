@@ -4,13 +4,13 @@ import os
 
 import torch
 
-from approx_linear import _C, multipliers
-from approx_linear.multipliers import MultiplierLike
+from approx_linear import _C
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike
 
 _INDICES: dict[str | None, int] = {None: 0} | {name: i for i, name in enumerate(_C.KERNELS)}
 
 
-def kernels(multiplier: MultiplierLike, device: torch.device | str = "cpu") -> list[str]:
+def kernels(multiplier: ArithmeticLike, device: torch.device | str = "cpu") -> list[str]:
     """The kernels that can run `multiplier` on `device`. Each is a valid `kernel=` argument."""
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
@@ -18,7 +18,7 @@ def kernels(multiplier: MultiplierLike, device: torch.device | str = "cpu") -> l
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     facts = _C.describe_device(device.index if device.type == "cuda" else -1)
-    _, spec = multipliers.multiplier(multiplier)._native(torch.device("cpu"))
+    _, spec = Arithmetic(multiplier).effective_multiplier._native(torch.device("cpu"))
     usable = {plan.kernel for plan in _C.plans(_C.Shape(), spec, facts)}
     return [name for name in _C.KERNELS if name in usable]
 

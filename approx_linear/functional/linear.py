@@ -1,59 +1,65 @@
 """The linear layer as a function."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from approx_linear.functional.gradients import Gradient
-from approx_linear.functional.options import check_options
-from approx_linear.functional.product import (
-    ProductFunction,
-    Run,
-    find_ranges,
-    multiply,
+from approx_linear.arithmetic import ArithmeticLike
+from approx_linear.functional.contraction import (
+    Contraction,
+    ContractionFunction,
+    cast,
+    contract,
+    operands_of,
     output_dtype,
 )
-from approx_linear.multipliers import MultiplierLike
+from approx_linear.functional.gradients import Gradient
+from approx_linear.functional.settings import settings_of
 
 
 def linear(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    multiplier: MultiplierLike = "exact",
+    multiplier: ArithmeticLike = "exact",
     *,
     gradient: Gradient = None,
     kernel: str | None = None,
-    per_token: bool = False,
-    per_channel: bool = True,
+    **fields: Any,
 ) -> Tensor:
     """`torch.nn.functional.linear` with `multiplier` in every product.
 
-    An integer multiplier quantises the input with one range, or with `per_token` one a row, and
-    the weight with one range a row, or without `per_channel` one in all. `gradient` names the
-    estimator, and `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
+    `multiplier` may be an `Arithmetic`, and the other keywords are its fields. By default an
+    integer multiplier quantises the input with one range, and the weight with one a row. `gradient`
+    names the estimator, and `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
     """
-    options = check_options(multiplier, gradient, kernel, per_token, per_channel)
-    return run_linear(partial(multiply, options), input, weight, bias)
+    settings = settings_of(multiplier, gradient, kernel, fields)
+    return contract(arrange_linear(input, weight, bias), settings)
 
 
-def run_linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def arrange_linear(input: Any, weight: Tensor, bias: Tensor | None) -> Contraction:
     _check_operands(input, weight, bias)
     if not input.is_nested:
-        return run(input, weight, bias, None)
+        return Contraction(input, weight, bias)
     if input.layout == torch.jagged:
-        return _run_jagged(run, input, weight, bias)
+
+        def nest_jagged(out: Tensor) -> Tensor:
+            return torch.nested.nested_tensor_from_jagged(out, input.offsets(), input.lengths())
+
+        return Contraction(input.values(), weight, bias, None, nest_jagged)
+
     parts = input.unbind()
     rows = [part.reshape(-1, part.shape[-1]) for part in parts]
-    outs = run(torch.cat(rows), weight, bias, None).split([len(part) for part in rows])
-    return torch.nested.as_nested_tensor(
-        [out.view(*part.shape[:-1], len(weight)) for out, part in zip(outs, parts, strict=True)]
-    )
+
+    def nest(out: Tensor) -> Tensor:
+        pairs = zip(out.split([len(part) for part in rows]), parts, strict=True)
+        return torch.nested.as_nested_tensor([o.view(*p.shape[:-1], len(weight)) for o, p in pairs])
+
+    return Contraction(torch.cat(rows), weight, bias, None, nest)
 
 
-class ApproxLinearFunction(ProductFunction):
+class ApproxLinearFunction(ContractionFunction):
     """`linear` as `apply(input, weight, bias=None, multiplier="exact", gradient=None)`."""
 
     @staticmethod
@@ -62,25 +68,19 @@ class ApproxLinearFunction(ProductFunction):
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
-        multiplier: MultiplierLike = "exact",
+        multiplier: ArithmeticLike = "exact",
         gradient: Gradient = None,
     ) -> Tensor:
-        options = check_options(multiplier, gradient)
+        settings = settings_of(multiplier, gradient, None, {})
         _check_operands(input, weight, bias)
         dtype = output_dtype(input, weight)
-        if options.multiplier.is_float:
-            x, w, x_range, w_range = input.to(dtype), weight.to(dtype), None, None
-        else:
-            x, w = (input.float(), weight.float()) if dtype is torch.float64 else (input, weight)
-            x_range, w_range = find_ranges(x, 0), find_ranges(w, 1)
-        return ProductFunction.forward(
-            ctx, x, w, bias, x_range, w_range, None, options, None, dtype
+        x, w = (
+            cast(o, dtype) for o in operands_of(Contraction(input, weight), settings.arithmetic)
         )
-
-
-def _run_jagged(run: Run, input: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
-    values = run(input.values(), weight, bias, None)
-    return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+        stored = (x.scale, x.zero_point, w.scale, w.zero_point, None)
+        return ContractionFunction.forward(
+            ctx, x.values, w.values, bias, *stored, None, settings, dtype
+        )
 
 
 def _check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -1,35 +1,35 @@
 """The product of two activations."""
 
-from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike
+from approx_linear.functional.contraction import Contraction, contract
 from approx_linear.functional.gradients import Gradient
-from approx_linear.functional.options import check_options
-from approx_linear.functional.product import Run, multiply
 from approx_linear.functional.raw import as_batches
-from approx_linear.multipliers import MultiplierLike
+from approx_linear.functional.settings import Settings
 
 
 def matmul(
     input: Tensor,
     other: Tensor,
-    multiplier: MultiplierLike = "exact",
+    multiplier: ArithmeticLike = "exact",
     *,
     gradient: Gradient = None,
     kernel: str | None = None,
-    per_token: bool = False,
+    **fields: Any,
 ) -> Tensor:
     """`torch.matmul` with `multiplier` in every product. `input` is its first operand.
 
-    An integer multiplier quantises each operand with one range. With `per_token`, each row of
-    `input` and each column of `other` has its own.
+    `weight_format` is that of `other`. An integer multiplier quantises each operand with one range.
+    With `per_token`, each row of `input` and each column of `other` has its own.
     """
-    options = check_options(multiplier, gradient, kernel, per_token, per_token)
-    return run_matmul(partial(multiply, options), input, other)
+    arithmetic = Arithmetic(multiplier, **fields)._between_activations()
+    return contract(arrange_matmul(input, other), Settings(arithmetic, gradient, kernel))
 
 
-def run_matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
+def arrange_matmul(input: Tensor, other: Tensor) -> Contraction:
     if not isinstance(input, Tensor) or not isinstance(other, Tensor):
         raise TypeError(
             f"the operands are a {type(input).__name__} and a {type(other).__name__}; pass tensors"
@@ -40,11 +40,9 @@ def run_matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
             "reshape them to [..., M, K] and [..., K, N]"
         )
     if other.dim() == 1:
-        return run(input, other.unsqueeze(0), None, None).squeeze(-1)
+        return Contraction(input, other.unsqueeze(0), restore=lambda out: out.squeeze(-1))
     if other.dim() == 2:
-        return run(input, other.mT, None, None)
-    if input.dim() == 1:
-        return run_matmul(run, input.unsqueeze(0), other).squeeze(-2)
-    batch, x, w = as_batches(input, other.mT)
-    out = run(x, w, None, None)
-    return out.reshape(*batch, *out.shape[1:])
+        return Contraction(input, other.mT)
+    batch, x, w = as_batches(input.unsqueeze(0) if input.dim() == 1 else input, other.mT)
+    shape = (*batch, *input.shape[-2:-1], other.shape[-1])
+    return Contraction(x, w, restore=lambda out: out.reshape(shape))

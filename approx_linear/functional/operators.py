@@ -1,93 +1,102 @@
-"""The native tensor operators, with the shape functions that tracing needs.
+"""One wrapper for each native operator. csrc/ops/ops.h describes what they compute.
 
-csrc/ops/ops.h describes their arguments.
+An operator's schema has no structs, so operands and windows are taken apart here and nowhere else.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-linear: Callable[..., Tensor] = torch.ops.approx_linear.linear.default
-conv2d: Callable[..., Tensor] = torch.ops.approx_linear.conv2d.default
-ranges: Callable[[Tensor, int], Tensor] = torch.ops.approx_linear.ranges.default
-quantize: Callable[[Tensor, Tensor, int, bool], Tensor] = torch.ops.approx_linear.quantize.default
+from approx_linear.arithmetic import Format, Operand
+from approx_linear.arithmetic.scales import Scales
+from approx_linear.arithmetic.tracing import native
+from approx_linear.functional import shapes  # noqa: F401  (It registers the shape functions.)
+from approx_linear.functional.window import Window
+from approx_linear.multipliers import Multiplier
+
+_OPS = torch.ops.approx_linear
+_linear, _conv2d, _ranges = _OPS.linear.default, _OPS.conv2d.default, _OPS.ranges.default
+_scales, _quantize = _OPS.scales.default, _OPS.quantize.default
+_dequantize, _mask_clipped = _OPS.dequantize.default, _OPS.mask_clipped.default
+_lookup_gradient = _OPS.lookup_gradient.default
 
 
-def raise_if_out_of_memory(error: RuntimeError) -> None:
+def contract(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window | None,
+    multiplier: Multiplier,
+    dtype: torch.dtype,
+    kernel: int = 0,
+) -> Tensor:
+    """The linear operator, or with a window conv2d. An integer `dtype` gives raw sums of codes."""
+    try:
+        data, spec = native(multiplier, x.values.device)
+        arguments = (*_unpack(x), *_unpack(w), bias, data, spec, kernel, dtype)
+        out: Tensor = _linear(*arguments) if window is None else _conv2d(*arguments, *window)
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise
+    return out
+
+
+def ranges(values: Tensor, dims: int = 0) -> Tensor:
+    """The (low, high) of the finite values and 0, for each index of the first `dims` dimensions."""
+    found: Tensor = _call(_ranges, _quantisable(values), dims)
+    return found
+
+
+def scales(values: Tensor, dims: int, format: Format) -> Scales:
+    """The scales and zero points that fit those ranges. A range, as values, is its own range."""
+    found = _call(_scales, _quantisable(values), dims, format.name, format.asymmetric)
+    return found[0], found[1] if format.asymmetric else None
+
+
+def quantize(operand: Operand) -> Tensor:
+    """The codes of values of 2 or 4 dimensions, with channels last."""
+    values, *quantiser = _unpack(operand._replace(codes=None))
+    codes: Tensor = _call(_quantize, _quantisable(values), *quantiser)
+    return codes
+
+
+def dequantize(out: Tensor, operand: Operand, map: Tensor | None = None) -> None:
+    """Writes `scale * (map[code] - zero point)`, or the same of the code itself."""
+    _call(_dequantize, out, *_unpack(operand), map)
+
+
+def mask_clipped(grad: Tensor, operand: Operand) -> None:
+    """Zeroes the gradient where the operand's values clip."""
+    _call(_mask_clipped, grad, *_unpack(operand))
+
+
+def lookup_gradient(grad: Tensor, own: Tensor, other: Operand, table: Tensor) -> Tensor:
+    """The gradient of the codes `own`, through a table that is indexed [other's code, own code]."""
+    found: Tensor = _call(_lookup_gradient, grad, own, *_unpack(other)[:3], table)
+    return found
+
+
+def _unpack(operand: Operand) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
+    values, format, scale, zero_point, codes = operand
+    name = "" if format is None else format.name
+    return values if codes is None else codes, scale, zero_point, name
+
+
+def _quantisable(values: Tensor) -> Tensor:
+    values = values.detach() if values.requires_grad else values
+    return values.float() if values.dtype is torch.float64 else values
+
+
+def _call(operator: Any, *arguments: object) -> Any:
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise
+
+
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
     """Restores the type of this one error, which the stable ABI cannot carry."""
     if str(error).startswith("out of memory"):
         raise torch.OutOfMemoryError(str(error)) from None
-
-
-def _check_devices(x: Tensor, w: Tensor, bias: Tensor | None) -> None:
-    """One operand on "meta" is enough to run a shape function, whose result holds no values."""
-    for name, operand in (("weight", w), ("bias", bias)):
-        if operand is not None and operand.device != x.device:
-            raise ValueError(
-                f"the {name} is on {operand.device} but the input is on {x.device}; move both to "
-                "one device with .to(), or load the weights of a model that was built on meta"
-            )
-
-
-def _linear(
-    x: Tensor,
-    x_range: Tensor | None,
-    w: Tensor,
-    w_range: Tensor | None,
-    bias: Tensor | None,
-    data: Tensor,
-    spec: str,
-    kernel: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    _check_devices(x, w, bias)
-    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=dtype)
-
-
-def _conv2d(
-    x: Tensor,
-    x_range: Tensor | None,
-    w: Tensor,
-    w_range: Tensor | None,
-    bias: Tensor | None,
-    data: Tensor,
-    spec: str,
-    kernel: int,
-    dtype: torch.dtype,
-    window: Sequence[int],
-    groups: int,
-    channels_last: bool,
-) -> Tensor:
-    _check_devices(x, w, bias)
-
-    def outputs(axis: int) -> int:
-        padded = x.shape[2 + axis] + window[4 + 2 * axis] + window[5 + 2 * axis]
-        return (padded - (w.shape[2 + axis] - 1) * window[2 + axis] - 1) // window[axis] + 1
-
-    return torch.empty(
-        (x.shape[0], w.shape[0], outputs(0), outputs(1)),
-        dtype=dtype,
-        device=x.device,
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
-    )
-
-
-def _ranges(values: Tensor, dims: int) -> Tensor:
-    return values.new_empty((math.prod(values.shape[:dims]), 2), dtype=torch.float32)
-
-
-def _quantize(values: Tensor, range: Tensor, bits: int, signed: bool) -> Tensor:
-    return torch.empty(
-        values.shape,
-        dtype=torch.int16 if bits > 8 else torch.int8 if signed else torch.uint8,
-        device=values.device,
-        memory_format=torch.channels_last if values.dim() == 4 else torch.contiguous_format,
-    )
-
-
-torch.library.register_fake("approx_linear::linear", _linear)
-torch.library.register_fake("approx_linear::conv2d", _conv2d)
-torch.library.register_fake("approx_linear::ranges", _ranges)
-torch.library.register_fake("approx_linear::quantize", _quantize)

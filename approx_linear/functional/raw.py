@@ -6,11 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from approx_linear import multipliers
-from approx_linear.formats.codes import code_range, is_wide
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, Operand
+from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
 from approx_linear.functional.kernels import kernel_index
-from approx_linear.multipliers import MultiplierLike
 from approx_linear.multipliers.operands import check_codes
 
 _MOST_COPIED_BYTES = 96 << 20
@@ -19,46 +18,42 @@ _MOST_COPIED_BYTES = 96 << 20
 def int_linear(
     x: Tensor,
     w: Tensor,
-    multiplier: MultiplierLike,
+    multiplier: ArithmeticLike,
     kernel: str | None = None,
     out_dtype: torch.dtype = torch.int32,
 ) -> Tensor:
     """The exact sums `out[..., m, n] = sum over k of multiplier(x[..., m, k], w[..., n, k])`.
 
     Codes are int8 for a signed operand and uint8 for an unsigned one. Above 8 bits, any integer
-    dtype will do. Leading dimensions broadcast.
+    dtype will do. An `Arithmetic` takes the codes of its formats. Leading dimensions broadcast.
     `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
     """
-    m = multipliers.multiplier(multiplier)
+    arithmetic = multiplier if isinstance(multiplier, Arithmetic) else Arithmetic(multiplier)
+    m, formats = arithmetic.effective_multiplier, arithmetic.formats
     if not isinstance(x, Tensor) or not isinstance(w, Tensor):
         raise TypeError(
             f"x is a {type(x).__name__} and w a {type(w).__name__}; pass tensors of codes"
         )
-    if m.is_float:
+    if formats is None:
         raise ValueError(
             f"{m.name!r} multiplies floats; use linear, or an integer multiplier like 'exact_int8'"
         )
     if out_dtype not in (torch.int32, torch.int64):
         raise ValueError(f"out_dtype is {out_dtype}; pass torch.int32 or torch.int64")
     if is_wide(m.bits):
-        x, w = (
-            _wide_codes(x, "x", m.bits[0], m.signs[0]),
-            _wide_codes(w, "w", m.bits[1], m.signs[1]),
-        )
+        x, w = _wide_codes(x, "x", formats[0]), _wide_codes(w, "w", formats[1])
     else:
-        for codes, name, bits, signed in zip((x, w), "xw", m.bits, m.signs, strict=True):
+        for codes, name, format in zip((x, w), "xw", formats, strict=True):
             # The operator refuses any other dtype.
-            if bits < 8 and codes.dtype in (torch.int8, torch.uint8) and codes.numel():
-                check_codes(torch.stack(codes.aminmax()), name, bits, signed)
+            if format.bits < 8 and codes.dtype in (torch.int8, torch.uint8) and codes.numel():
+                check_codes(torch.stack(codes.aminmax()), name, format.bits, format.signed)
+    index = kernel_index(kernel)
 
-    arguments = (None, None, *m._native(x.device), kernel_index(kernel), out_dtype)
-    try:
-        if w.dim() <= 2:
-            return operators.linear(x, None, w, *arguments)
-        return _batched(x, w, lambda x, w: operators.linear(x, None, w, *arguments), out_dtype)
-    except RuntimeError as error:
-        operators.raise_if_out_of_memory(error)
-        raise
+    def sums(x: Tensor, w: Tensor) -> Tensor:
+        operands = Operand(x, formats[0]), Operand(w, formats[1])
+        return operators.contract(*operands, None, None, m, out_dtype, index)
+
+    return sums(x, w) if w.dim() <= 2 else _batched(x, w, sums, out_dtype)
 
 
 def _batched(
@@ -96,16 +91,16 @@ def _flattens_in_place(stack: Tensor) -> bool:
     return all(outer == count * inner for (_, outer), (count, inner) in pairs)
 
 
-def _wide_codes(codes: Tensor, name: str, bits: int, signed: bool) -> Tensor:
+def _wide_codes(codes: Tensor, name: str, format: Format) -> Tensor:
     """Bit patterns in int16. Values are read, which waits for a GPU, only if they may not fit."""
     if codes.is_floating_point() or codes.is_complex() or codes.dtype == torch.bool:
         raise ValueError(f"{name} is {codes.dtype}; pass integer codes, or real values to linear")
-    least, greatest = code_range(bits, signed)
+    least, greatest = format.limits
     limits = torch.iinfo(codes.dtype)
     if (limits.min < least or limits.max > greatest) and codes.numel():
         # torch cannot compare its wider unsigned types.
         values = codes if codes.dtype.is_signed else codes.long()
-        check_codes(torch.stack(values.aminmax()), name, bits, signed)
+        check_codes(torch.stack(values.aminmax()), name, format.bits, format.signed)
     return codes.view(torch.int16) if codes.dtype == torch.uint16 else codes.to(torch.int16)
 
 

@@ -1,4 +1,4 @@
-"""A multiplier for each product of a model, and its JSON. docs/studies.md describes the format."""
+"""The arithmetic of each product of a model, and its JSON. docs/studies.md has the format."""
 
 import base64
 import json
@@ -13,36 +13,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from approx_linear.multipliers import Multiplier, multiplier, state
+from approx_linear.arithmetic import Arithmetic, resolve
+from approx_linear.arithmetic.state import read_fields, write_fields
+from approx_linear.multipliers import Multiplier, state
 from approx_linear.multipliers.builtin import _from_name, builtin_name
 from approx_linear.multipliers.headers import write_header
 from approx_linear.multipliers.parts import COSTS
 
 _FORMAT = "approx_linear.assignment"
-_VERSION = 1
+# Format 2 adds Arithmetics and mixed signs. Without those, format 1 is written, for every release.
+_VERSION = 2
 _LARGEST_ARRAY_BYTES = 1 << 28
 
 
-class Assignment(dict[str, Multiplier | None]):
-    """A dict from the names of products to multipliers, or to None for float."""
+class Assignment(dict[str, Arithmetic | Multiplier | None]):
+    """A dict from the names of products to multipliers or Arithmetics, or to None for float."""
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data that holds the multipliers themselves, and refers to no file."""
+        """Plain data that holds the multipliers and given scales themselves, and names no file."""
+        # `convert` takes a name, so one may have been put in. Equal multipliers may differ in cost.
+        values = {id(given): resolve(given) for given in self.values() if given is not None}
         multipliers: dict[str, Any] = {}
-        labels: dict[int, str] = {}
-        for given in self.values():
-            if given is not None and id(given) not in labels:
-                m = multiplier(given)  # `convert` takes a name, so one may have been put in.
-                entry, label, copy = _write(m), m.name, 1
-                while multipliers.setdefault(label, entry) != entry:
-                    copy += 1
-                    label = f"{m.name} ({copy})"
-                labels[id(given)] = label
-        layers = {name: labels.get(id(m)) for name, m in self.items()}
+        entries = {key: _write_layer(value, multipliers) for key, value in values.items()}
+        is_plain = all(
+            isinstance(m, Multiplier) and m.signs[0] == m.signs[1] for m in values.values()
+        )
         return {
             "format": _FORMAT,
-            "version": _VERSION,
-            "layers": layers,
+            "version": 1 if is_plain else _VERSION,
+            "layers": {name: entries.get(id(given)) for name, given in self.items()},
             "multipliers": multipliers,
         }
 
@@ -66,7 +65,7 @@ class Assignment(dict[str, Multiplier | None]):
         if not isinstance(data, Mapping):
             raise ValueError(f"{where} holds no JSON object; map layers to multipliers in one")
         if data.get("format") != _FORMAT:
-            return Assignment({k: None if m is None else multiplier(m) for k, m in data.items()})
+            return Assignment({k: None if m is None else resolve(m) for k, m in data.items()})
         if isinstance(data.get("version"), int) and data["version"] > _VERSION:
             raise ValueError(
                 f"{where} was saved in format {data['version']}, and this release reads up to "
@@ -75,7 +74,7 @@ class Assignment(dict[str, Multiplier | None]):
         try:
             known = {label: _read(entry) for label, entry in data["multipliers"].items()}
             layers = data["layers"].items()
-            return Assignment({k: None if label is None else known[label] for k, label in layers})
+            return Assignment({name: _read_layer(entry, known) for name, entry in layers})
         except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
             raise ValueError(f"{where} is damaged ({error!r}); save it again") from None
 
@@ -85,6 +84,27 @@ def is_saved_assignment(value: object) -> bool:
     if isinstance(value, Mapping):
         return bool(value.get("format") == _FORMAT)
     return isinstance(value, str | os.PathLike) and Path(value).suffix.lower() == ".json"
+
+
+def _write_layer(value: Arithmetic | Multiplier, multipliers: dict[str, Any]) -> Any:
+    """A layer's entry. Its multiplier goes into `multipliers`, unless it is there already."""
+    if isinstance(value, Arithmetic):
+        fields, tensors = write_fields(value)
+        label = _write_layer(value.multiplier, multipliers)
+        arrays = {key: _pack(tensor) for key, tensor in tensors.items()}
+        return {"multiplier": label, "fields": fields, "arrays": arrays}
+    entry, label, copy = _write(value), value.name, 1
+    while multipliers.setdefault(label, entry) != entry:
+        copy += 1
+        label = f"{value.name} ({copy})"
+    return label
+
+
+def _read_layer(entry: Any, known: Mapping[str, Multiplier]) -> Arithmetic | Multiplier | None:
+    if not isinstance(entry, Mapping):
+        return None if entry is None else known[entry]
+    tensors = {key: _unpack(packed) for key, packed in entry["arrays"].items()}
+    return Arithmetic(known[entry["multiplier"]], **read_fields(entry["fields"], tensors))
 
 
 def _write(m: Multiplier) -> dict[str, Any]:

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from approx_linear.arithmetic import Format
 from approx_linear.models.batches import Forward, device_of, first_batches, run_batch, unwrap
 from approx_linear.models.conversion import Model, listed
 from approx_linear.models.progress import progress as show_progress
 from approx_linear.models.snapshot import evaluating
 from approx_linear.models.statistics import Statistics
-from approx_linear.models.surgery import EXACT, converted_layers
+from approx_linear.models.surgery import converted_layers, is_approximate
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.observers import Product, observe
+from approx_linear.nn.observers import Observation, observe
 
 Method = Literal["max", "percentile", "mse"]
 
@@ -36,7 +37,7 @@ def calibrate(
 
     A batch is a tensor, a tuple or a dict, as a DataLoader yields it; `forward(model, batch)` runs
     any other kind. The model runs once over them, in eval mode and with float products, so the
-    ranges suit whichever multiplier is converted in later.
+    ranges suit whichever multiplier is converted in later. A format's given scale ignores them.
 
     Under torch.distributed, all ranks must call it, and get the ranges of all their batches. With
     `distributed=False` a rank calibrates alone.
@@ -53,9 +54,9 @@ def calibrate(
         for layer in layers
     }
 
-    def record(layer: ApproxModule, product: Product) -> None:
-        for statistics, operand in zip(seen[layer], (product.x, product.w), strict=False):
-            statistics.add(operand)
+    def record(layer: ApproxModule, observation: Observation) -> None:
+        for statistics, operand in zip(seen[layer], (observation.x, observation.w), strict=False):
+            statistics.add(operand.values)
 
     with evaluating(root), observe(layers, record, in_float=True):
         for batch in show_progress(batches, "Calibrating", max_batches, show=progress):
@@ -70,7 +71,7 @@ def calibrate(
     for layer in reached:
         pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
         layer.ranges = torch.stack(pairs)
-    if missed := [n for n, m in named.items() if seen[m][0].is_empty() and m.multiplier != EXACT]:
+    if missed := [n for n, m in named.items() if seen[m][0].is_empty() and is_approximate(m)]:
         warnings.warn(
             f"no batch reached these products, so they were not calibrated: {listed(missed)}. "
             "Where the model multiplies without them it stays exact, as approx_linear.coverage "
@@ -87,8 +88,8 @@ def _range(
         return statistics.full_range()
     if method == "percentile":
         return statistics.percentile_range(percentile)
-    m = layer.multiplier
-    return statistics.least_error_range(8 if m.is_float else m.bits[operand], m.signs[operand])
+    formats = layer.arithmetic.formats
+    return statistics.least_error_range(Format("int8") if formats is None else formats[operand])
 
 
 def freeze(model: Model) -> Model:

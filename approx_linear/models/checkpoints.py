@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.state import KEY_PREFIX
+from approx_linear.nn.checkpoint import KEY_PREFIX
 
 _HEADER = f"{KEY_PREFIX}header"
 
@@ -37,4 +37,4 @@ def _restore_floats(model: nn.Module, state: Mapping[str, Any], prefix: str, *_:
             # A product without parameters is in the checkpoint if the module around it is.
             has_parameters = next(layer.parameters(), None) is not None
             if (path if has_parameters else path[:-1]) in present:
-                layer.configure(multiplier="exact", gradient=None, kernel=None)
+                layer._make_exact()

@@ -51,7 +51,7 @@ class _TransposedLinear(ApproxModule):
         return weight.T
 
     def __repr__(self) -> str:
-        return f"{super().__repr__().removesuffix(')')}, multiplier={self.multiplier.name!r})"
+        return f"{super().__repr__().removesuffix(')')}, {self.extra_repr()})"
 
 
 def twin_of(base: Any) -> type | None:

@@ -9,23 +9,22 @@ from typing import Any, TypeAlias, TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from approx_linear import multipliers
-from approx_linear.functional.gradients import Gradient
+from approx_linear.arithmetic import ArithmeticLike, resolve
+from approx_linear.arithmetic.spec import check_keywords
 from approx_linear.models.assignment import Assignment, is_saved_assignment
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.norms import restore_behind
 from approx_linear.models.sites import Kind, Site, Survey, survey
-from approx_linear.models.surgery import assign
-from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.nn import ApproxModule
-from approx_linear.nn.base import LayerOptions
+from approx_linear.models.surgery import Choice, assign
+from approx_linear.nn.base import weight_rows
+from approx_linear.nn.options import OPTIONS, without_weight_options
+from approx_linear.nn.state import LayerState
 
 Model = TypeVar("Model", bound=nn.Module)
-Choice: TypeAlias = MultiplierLike | None
-Choices: TypeAlias = Choice | Mapping[str, Choice]
+Choices: TypeAlias = ArithmeticLike | Mapping[str, ArithmeticLike | None] | None
 
-_UNCHANGED: Mapping[str, Choice] = MappingProxyType({})
+_UNCHANGED: Mapping[str, None] = MappingProxyType({})
 _NAMES_IN_WARNING = 5
 # Modules that cannot be converted, and that a warning has named or the user has mapped to None.
 _known_exact: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -37,13 +36,14 @@ def convert(
     """Puts multipliers into the model's products, in place, and returns the model.
 
     `multiplier` is for the linear and convolution layers, and `attention` for the two products of
-    each attention. Either is one multiplier, None for float, or a mapping from globs to those, in
-    which the last match wins. A glob that names a module covers all that is inside it. What is not
-    named stays as it is, except that `convert(model, None)` returns everything to float.
+    each attention. Either is one multiplier or Arithmetic, None for float, or a mapping from globs
+    to those, in which the last match wins. A glob that names a module covers all that is inside it.
+    What is not named stays as it is, except that `convert(model, None)` returns all to float.
     `multiplier` may also be the JSON of a saved `Assignment`, as a path or as loaded.
 
-    The options are those of `ApproxLinear`, and go to every product that is given a multiplier.
-    Parameters, hooks and calibrated ranges stay, so a second call only swaps multipliers. What
+    The options are those of `ApproxLinear`, and go to every product that is given a multiplier,
+    but those of weights not to attention. Parameters, hooks and calibrated ranges stay, and so do a
+    layer's formats unless it is given an Arithmetic. So a second call only swaps multipliers. What
     `recover` did for the products that it names is undone.
     """
     root = unwrap(model)
@@ -69,12 +69,12 @@ def convert(
     return model
 
 
-def _choose(found: Survey, assignment: Choices, kind: Kind) -> dict[Site, Multiplier | None]:
+def _choose(found: Survey, assignment: Choices, kind: Kind) -> dict[Site, Choice]:
     kinds = (kind, Kind.UNSUPPORTED) if kind is Kind.LAYER else (kind,)
     if not isinstance(assignment, Mapping):
         return dict.fromkeys([s for s in found.sites if s.kind in kinds], _resolve(assignment))
 
-    choices: dict[Site, Multiplier | None] = {}
+    choices: dict[Site, Choice] = {}
     for pattern, choice in assignment.items():
         if not isinstance(pattern, str):
             raise TypeError(f"a key is a {type(pattern).__name__}; use names or globs like 'fc*'")
@@ -95,29 +95,26 @@ def _choose(found: Survey, assignment: Choices, kind: Kind) -> dict[Site, Multip
     return choices
 
 
-def _resolve(choice: Choice) -> Multiplier | None:
-    if choice is None:
-        return None
-    return multipliers.multiplier(choice)
+def _resolve(choice: ArithmeticLike | None) -> Choice:
+    return None if choice is None else resolve(choice)
 
 
-def _check(choices: Mapping[Site, Multiplier | None], options: Mapping[str, Any]) -> None:
+def _check(choices: Mapping[Site, Choice], options: dict[str, Any]) -> None:
     """Raises whatever the conversion would, before anything has changed."""
-    if not options.keys() <= (known := LayerOptions.__annotations__.keys()):
-        raise TypeError(
-            f"convert has no option {min(options.keys() - known)!r}; pass any of "
-            f"{', '.join(name for name in known if name != 'multiplier')}"
-        )
-    cases: dict[tuple[int, int], tuple[Multiplier, Gradient]] = {}
-    for site, m in choices.items():
-        if m is None:
+    check_keywords("convert", options, tuple(name for name in OPTIONS if name != "multiplier"))
+    for site, choice in choices.items():
+        if choice is None:
             continue
         if isinstance(site.owner, LazyModuleMixin) and site.owner.has_uninitialized_params():
             raise ValueError(f"{_describe(site)} is lazy; run the model once before converting it")
-        gradient = None if (layer := site.layer) is None else layer.gradient
-        cases[id(m), id(gradient)] = m, gradient
-    for m, gradient in cases.values():
-        ApproxModule()._init_approx(**{"multiplier": m, "gradient": gradient, **options})
+        has_weight, layer = site.kind is Kind.LAYER, site.layer
+        state = LayerState(1 if has_weight else 2) if layer is None else layer._approx
+        own = options if has_weight else without_weight_options(options)
+        try:
+            rows = weight_rows(site.owner) if has_weight else None
+            state.configured({"multiplier": choice, **own}, rows)
+        except ValueError as error:
+            raise ValueError(f"in {_describe(site)}, {error}") from None
 
 
 def _describe(site: Site) -> str:

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from approx_linear.nn import ApproxModule
-
 
 class Snapshot:
     """A model's classes, attributes, hooks, modes and buffers at one moment.
@@ -22,8 +20,6 @@ class Snapshot:
         attributes = [value for *_, state in self._modules for value in state.values()]
         # A hook's handle refers to the very dictionary that holds it, so those are refilled.
         self._containers = [(v, copy.copy(v)) for v in attributes if isinstance(v, dict | set)]
-        layers = [m for m, *_ in self._modules if isinstance(m, ApproxModule)]
-        self._momenta = [(layer, layer.range_momentum) for layer in layers]
         tensors = [*model.buffers(), *(model.parameters() if parameters else ())]
         tensors = [t for t in tensors if not nn.parameter.is_lazy(t)]
         self._values = [(t, t.detach().clone()) for t in tensors]
@@ -39,8 +35,6 @@ class Snapshot:
         for container, content in self._containers:
             container.clear()
             container.update(content)
-        for layer, momentum in self._momenta:
-            layer.range_momentum = momentum
         for tensor, data in self._memory:
             if (tensor.dtype, tensor.device) != (data.dtype, data.device):
                 tensor.data = data

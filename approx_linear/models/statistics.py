@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from approx_linear import reference
+from approx_linear.arithmetic import Format
 from approx_linear.functional import operators
 
 # A bin is the top 16 bits of a float32. The bins are thus the same for every batch and rank, cover
@@ -50,7 +51,7 @@ class Statistics:
         last = torch.searchsorted(below, below[-1] * (percentile / 100))
         return self._clipped(_edges()[last + 1].item())
 
-    def least_error_range(self, bits: int, signed: bool) -> Tensor:
+    def least_error_range(self, format: Format) -> Tensor:
         """Cut at the magnitude that gives the least squared error of rounding and clipping."""
         counts = self._finite_counts()
         signs, bins = counts.nonzero().unbind(1)
@@ -60,8 +61,8 @@ class Statistics:
         reach = self.reach.cpu()
         limits = reach.max() * torch.logspace(0, -_OCTAVES, 16 * _OCTAVES + 1, 2.0)
         ranges = torch.minimum(reach, limits[:, None]) * torch.tensor([-1, 1])
-        rounded = reference.quantize(values.expand(len(limits), -1), bits, signed, 1, ranges)
-        errors = (rounded.values() - values).double().square() @ counts[signs, bins]
+        rounded = reference.quantize(values.expand(len(limits), -1), format, 1, ranges)
+        errors = (rounded.dequantize() - values).double().square() @ counts[signs, bins]
         return self._clipped(limits[errors.argmin()].item())
 
     def _finite_counts(self) -> Tensor:

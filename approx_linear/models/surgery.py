@@ -1,11 +1,12 @@
 """Turns float modules into approximate ones and back, in place."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 from torch import fx, jit, nn
 
 from approx_linear import multipliers
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import device_of
 from approx_linear.models.checkpoints import follow_checkpoints
 from approx_linear.models.classes import change_class, has_own_forward, recipe_of
@@ -13,6 +14,9 @@ from approx_linear.models.router import Routes
 from approx_linear.models.sites import Site, Survey, products
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn import ApproxMatmul, ApproxModule, ApproxMultiheadAttention
+from approx_linear.nn.options import without_weight_options
+
+Choice: TypeAlias = Arithmetic | Multiplier | None
 
 EXACT = multipliers.multiplier("exact")
 
@@ -31,7 +35,7 @@ _KEEPS_ITS_CLASS = (ApproxModule, fx.GraphModule, jit.ScriptModule)
 def assign(
     model: nn.Module,
     survey: Survey,
-    choices: Mapping[Site, Multiplier | None],
+    choices: Mapping[Site, Choice],
     options: Mapping[str, Any],
 ) -> None:
     """Gives each site its multiplier, or returns it to float for None."""
@@ -47,15 +51,16 @@ def assign(
     keep_unfused(model)
 
 
-def _assign_layer(module: Any, multiplier: Multiplier | None, options: Mapping[str, Any]) -> None:
+def _assign_layer(module: Any, multiplier: Choice, options: Mapping[str, Any]) -> None:
     if multiplier is not None:
         if not isinstance(module, ApproxModule):
             _make_layer(module)
-        module.configure(multiplier=multiplier, **options)
+        own = options if module.activations == 1 else without_weight_options(options)
+        module.configure(multiplier=multiplier, **own)
     elif recipe_of(module).is_approximate:
         _make_float(module)
     elif isinstance(module, ApproxModule):  # A class of the user's, with no float form.
-        module.configure(multiplier=EXACT, gradient=None, kernel=None)
+        module._make_exact()
 
 
 def _make_layer(module: Any) -> None:
@@ -82,13 +87,13 @@ def _assign_children(
     owner: Any,
     sites: list[Site],
     survey: Survey,
-    choices: Mapping[Site, Multiplier | None],
+    choices: Mapping[Site, Choice],
     options: Mapping[str, Any],
 ) -> None:
     """An attention module has all of its products or none. The float ones among them are exact."""
     keys = [site.key for site in sites]
     is_needed = any(choices.get(site) is not None for site in sites) or (
-        isinstance(owner, nn.MultiheadAttention) and _is_approximate([owner.out_proj])
+        isinstance(owner, nn.MultiheadAttention) and is_approximate(owner.out_proj)
     )
     if sites[0].layer is None:
         if not is_needed:
@@ -98,12 +103,13 @@ def _assign_children(
         if site in choices:
             _assign_layer(site.layer, choices[site], options)
     was_reset = not is_needed and any(site in choices for site in sites)
-    if was_reset and not _is_approximate(site.layer for site in sites):
+    if was_reset and not any(is_approximate(site.layer) for site in sites):
         _remove_children(owner, keys)
 
 
-def _is_approximate(layers: Iterable[nn.Module | None]) -> bool:
-    return any(isinstance(layer, ApproxModule) and layer.multiplier != EXACT for layer in layers)
+def is_approximate(layer: nn.Module | None) -> bool:
+    """Whether it is a layer that does anything but multiply floats exactly."""
+    return isinstance(layer, ApproxModule) and layer.arithmetic.effective_multiplier != EXACT
 
 
 def _add_children(owner: Any, keys: list[str], survey: Survey) -> None:

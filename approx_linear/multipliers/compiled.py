@@ -209,7 +209,8 @@ class CompiledInteger(Compiled):
             for codes in (x, w)
         )
         linear = torch.ops.approx_linear.linear
-        found = linear(rows, None, columns, None, None, *native, 0, torch.int64).cpu().numpy()
+        raw = (None, None, "")  # No scale, no zero point, and the multiplier's own format.
+        found = linear(rows, *raw, columns, *raw, None, *native, 0, torch.int64).cpu().numpy()
         expected = self._products(x[:, None], w)
         if (differ := np.argwhere(found != expected)).size:
             i, j = differ[0]

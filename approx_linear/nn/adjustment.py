@@ -52,6 +52,13 @@ class Adjustment:
                 offset = offset.detach().to(device, torch.float32, copy=True)
         return Adjustment(self.swapped, weight_map, offset)
 
+    def shift(self, bias: Tensor | None, input: Tensor) -> Tensor | None:
+        """The bias with the offset."""
+        if self.offset is None:
+            return bias
+        offset = self.offset.to(input.device)
+        return offset if bias is None else bias + offset
+
     def steps(self) -> list[str]:
         """A word for each change that it makes."""
         made = (self.swapped, self.weight_map is not None, self.offset is not None)

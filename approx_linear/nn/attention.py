@@ -6,15 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from approx_linear import multipliers
+from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.functional.attention import additive_mask, attend
-from approx_linear.functional.gradients import Gradient
-from approx_linear.functional.options import Options
-from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.nn.arguments import check_positional, take_options
-from approx_linear.nn.base import ApproxModule, Option
+from approx_linear.multipliers import Multiplier
+from approx_linear.nn.base import ApproxModule
 from approx_linear.nn.linear import ApproxLinear
 from approx_linear.nn.matmul import ApproxMatmul
+from approx_linear.nn.options import (
+    Configurable,
+    check_positional,
+    take_options,
+    without_weight_options,
+)
 
 
 class ApproxProjection(ApproxModule):
@@ -26,6 +29,7 @@ class ApproxProjection(ApproxModule):
         self.weight_name = "in_proj_weight" if is_packed else f"{'qkv'[index]}_proj_weight"
         first = index * parent.embed_dim if is_packed else 0
         self._rows = (first, first + parent.embed_dim)
+        self.out_features = parent.embed_dim
         self._parent_parameters = parent._parameters  # The parent itself would make a cycle.
         self._init_approx()
 
@@ -39,18 +43,13 @@ class ApproxProjection(ApproxModule):
         return weight[self._rows[0] : self._rows[1]]
 
 
-class ApproxMultiheadAttention(nn.MultiheadAttention):
+class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
     """An `nn.MultiheadAttention` with `multiplier=` in every product.
 
     `attention=` gives the two attention products, `qk` and `pv`, another multiplier than the
-    projections `q_proj`, `k_proj`, `v_proj` and `out_proj`. The other options go to all six.
+    projections `q_proj`, `k_proj`, `v_proj` and `out_proj`. The other options go to all six, but
+    those of weights to the projections alone.
     """
-
-    multiplier = Option[Multiplier]()
-    gradient = Option[Gradient]()
-    kernel = Option[str | None]()
-    per_token = Option[bool]()
-    per_channel = Option[bool]()
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         check_positional(super().__init__, arguments)
@@ -80,31 +79,28 @@ class ApproxMultiheadAttention(nn.MultiheadAttention):
         return multiplier
 
     @attention.setter
-    def attention(self, multiplier: MultiplierLike) -> None:
+    def attention(self, multiplier: ArithmeticLike) -> None:
         self.configure(attention=multiplier)
-
-    @property
-    def range_momentum(self) -> float:
-        momentum: float = self.q_proj.range_momentum
-        return momentum
-
-    @range_momentum.setter
-    def range_momentum(self, momentum: float) -> None:
-        self.configure(range_momentum=momentum)
-
-    @property
-    def _options(self) -> Options:
-        options: Options = self.q_proj._options
-        return options
 
     def configure(self, **options: Any) -> None:
         """`multiplier` goes to the projections, `attention` to `qk` and `pv`, the rest to all."""
-        products = {name: value for name, value in options.items() if name != "multiplier"}
+        products = without_weight_options(options)
+        products.pop("multiplier", None)
         if "attention" in options:
-            products["multiplier"] = _check_attention(products.pop("attention"))
-            del options["attention"]
-        for layer in self._layers():
-            layer.configure(**(options if layer.activations == 1 else products))
+            if options.pop("attention") is None:
+                raise TypeError(
+                    "attention is None; pass a multiplier, or 'exact' for float products"
+                )
+            products["multiplier"] = products.pop("attention")
+        layers = self._layers()
+        states = [
+            layer._configured(options if layer.activations == 1 else products) for layer in layers
+        ]
+        for layer, state in zip(layers, states, strict=True):  # None changes unless all can.
+            layer._adopt(state)
+
+    def _option(self, name: str) -> Any:
+        return self.q_proj._option(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ranges":
@@ -245,12 +241,6 @@ class ApproxMultiheadAttention(nn.MultiheadAttention):
                 f"[{form.format('S')}, {self.kdim}] and [{form.format('S')}, {self.vdim}], with "
                 "or without B"
             )
-
-
-def _check_attention(multiplier: MultiplierLike | None) -> Multiplier:
-    if multiplier is None:
-        raise TypeError("attention is None; pass a multiplier, or 'exact' for float products")
-    return multipliers.multiplier(multiplier)
 
 
 def _keep_unfused(module: nn.Module, inputs: object) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from approx_linear.nn.arguments import check_positional, take_options
 from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.options import check_positional, take_options
 
 
 class _ApproxConv(ApproxModule, _ConvNd):

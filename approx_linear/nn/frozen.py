@@ -1,56 +1,61 @@
-"""A weight that is quantised once, for inference."""
+"""What a layer works out once, for inference: its weight's codes, and its activations' scales."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from approx_linear.arithmetic import Arithmetic, Format, Operand
+from approx_linear.arithmetic.scales import Scales
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
-from approx_linear.functional.options import Options
-from approx_linear.functional.product import weight_ranges
+from approx_linear.functional.contraction import scales_of
 
 
-class FrozenWeight(NamedTuple):
+class WeightCodes(NamedTuple):
     source: Tensor
     """The parameter that the codes were made from."""
-    ranges: Tensor
+    format: Format
+    scales: Scales
     codes: Tensor
-    quantiser: tuple[bool, bool, int, bool, bool]
-
-    def suits(self, options: Options) -> bool:
-        """Whether `options` would give the same codes."""
-        return self.quantiser == _quantiser(options)
 
 
-def freeze_weight(
-    weight: Tensor, arrange: Callable[[Tensor], Tensor], options: Options
-) -> FrozenWeight:
+class RangeScales(NamedTuple):
+    """The scales that fit a layer's stored ranges, as long as nothing writes to those."""
+
+    ranges: Tensor
+    version: int
+    scales: Sequence[Scales | None]
+
+    def are_of(self, ranges: Tensor) -> bool:
+        return ranges is self.ranges and ranges._version == self.version
+
+
+def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> WeightCodes | None:
+    """`rows` is the view of the weight that has one row for each output."""
+    if arithmetic.formats is None or weight.is_meta:
+        return None
+    format = arithmetic.formats[1]
     # What is made here may later be saved for a backward pass, which inference tensors cannot.
     with torch.inference_mode(False):
-        values = arrange(weight.detach())
-        ranges, codes = encode_weight(values.unsqueeze(2) if values.dim() == 3 else values, options)
-    return FrozenWeight(weight, ranges, codes, _quantiser(options))
-
-
-def encode_weight(values: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """The range of each output channel, and the codes that the products read."""
-    values = values.float() if values.dtype is torch.float64 else values
-    ranges = weight_ranges(options, values)
-    try:
-        m = options.multiplier
-        codes = operators.quantize(values, ranges, m.bits[1], m.signs[1])
-        if is_wide(m.bits):
+        values = rows.detach().unsqueeze(2) if rows.dim() == 3 else rows.detach()
+        scale, zero_point = scales_of(values, format, 1, "the weight")
+        codes = operators.quantize(Operand(values, format, scale, zero_point))
+        if is_wide(arithmetic.effective_multiplier.bits):
             codes = codes.to(torch.int16)
-    except RuntimeError as error:
-        operators.raise_if_out_of_memory(error)
-        raise
-    # No code stands for NaN or Inf, so the range carries them to the channel's outputs.
-    is_finite = values.isfinite().flatten(1).all(1, keepdim=True)
-    return ranges.where(is_finite, torch.nan), codes
+        # No code stands for NaN or Inf, so the scale carries them to the channel's outputs.
+        scale = scale.where(values.isfinite().flatten(1).all(1), torch.nan)
+        zero_point = None if zero_point is None else zero_point.expand_as(scale).contiguous()
+    return WeightCodes(weight, format, (scale, zero_point), codes)
 
 
-def _quantiser(options: Options) -> tuple[bool, bool, int, bool, bool]:
-    m = options.multiplier
-    return m.is_float, is_wide(m.bits), m.bits[1], m.signs[1], options.per_channel
+def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:
+    """Whether this arithmetic would give the same codes."""
+    if frozen is None or arithmetic.formats is None:
+        return False
+    is_stored_wide = frozen.codes.dtype is torch.int16
+    return (frozen.format, is_stored_wide) == (
+        arithmetic.formats[1],
+        is_wide(arithmetic.effective_multiplier.bits),
+    )

@@ -1,15 +1,12 @@
 """The linear layer."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from approx_linear.nn.arguments import check_positional
-from approx_linear.nn.base import ApproxModule, LayerOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.options import check_positional
 
 
 class ApproxLinear(ApproxModule, nn.Linear):
@@ -22,7 +19,7 @@ class ApproxLinear(ApproxModule, nn.Linear):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **options: "Unpack[LayerOptions]",
+        **options: Any,
     ) -> None:
         check_positional(super().__init__, (in_features, out_features, bias))
         super().__init__(in_features, out_features, bias, device, dtype)

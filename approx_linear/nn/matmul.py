@@ -1,15 +1,11 @@
 """The product of two activations as a layer, which gives its ranges a place."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from approx_linear.functional.matmul import run_matmul
-from approx_linear.nn.base import ApproxModule, LayerOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from approx_linear.functional.matmul import arrange_matmul
+from approx_linear.nn.base import ApproxModule
 
 
 class ApproxMatmul(ApproxModule):
@@ -17,14 +13,9 @@ class ApproxMatmul(ApproxModule):
 
     activations = 2
 
-    def __init__(self, **options: "Unpack[LayerOptions]") -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__()
         self._init_approx(**options)
 
-    def configure(self, **options: Any) -> None:
-        # The second operand is no weight: it has one range a line whenever the first has.
-        options["per_channel"] = options.get("per_token", self._options.per_token)
-        super().configure(**options)
-
     def forward(self, input: Tensor, other: Tensor) -> Tensor:
-        return run_matmul(partial(self._run, None), input, other)
+        return self._contract(arrange_matmul(input, other), None)

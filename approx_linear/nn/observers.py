@@ -2,49 +2,52 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from approx_linear.functional.product import Convolution
+from approx_linear.arithmetic import Operand
+from approx_linear.functional.window import Window
+from approx_linear.multipliers import Multiplier
 
-if TYPE_CHECKING:
-    from approx_linear.nn.base import ApproxModule
 
+class Observation(NamedTuple):
+    """A contraction that has just run, with the very operands that its multiplier got."""
 
-class Product(NamedTuple):
-    """A product that has just run, with its operands as the operators take them.
-
-    These are x[..., K] and w[N, K]; or x[G, M, K] and w[G, N, K]; or, with a convolution,
-    x[B, C, H, W] and w[N, C / groups, kH, kW].
-    """
-
-    x: Tensor
-    w: Tensor
+    x: Operand
+    w: Operand
     bias: Tensor | None
-    convolution: Convolution | None
+    window: Window | None
+    multiplier: Multiplier
+    """After the layer's adjustment."""
     out: Tensor
 
     @property
     def macs(self) -> int:
-        depth = self.w.shape[-1] if self.convolution is None else self.w.shape[1:].numel()
-        return self.out.numel() * depth
+        w = self.w.values
+        return self.out.numel() * (w.shape[-1] if self.window is None else w.shape[1:].numel())
 
 
 class Observer(NamedTuple):
-    callback: "Callable[[ApproxModule, Product], None]"
+    callback: Callable[[Any, Observation], None]
     in_float: bool
+
+
+class _Observable(Protocol):
+    _observers: tuple[Observer, ...]
+
+
+Layer = TypeVar("Layer", bound=_Observable)
 
 
 @contextmanager
 def observe(
-    layers: "Iterable[ApproxModule]",
-    callback: "Callable[[ApproxModule, Product], None]",
-    in_float: bool = False,
+    layers: Iterable[Layer], callback: Callable[[Layer, Observation], None], in_float: bool = False
 ) -> Iterator[None]:
-    """Calls `callback(layer, product)` right after each product of `layers`.
+    """Calls `callback(layer, observation)` right after each product of `layers`.
 
-    With `in_float` the products are torch's own, and stored ranges are neither used nor moved.
+    With `in_float` the outputs are torch's own, and stored ranges do not move. The operands are
+    still those that the multiplier would have got.
     """
     observer, watched = Observer(callback, in_float), list(dict.fromkeys(layers))
     for layer in watched:

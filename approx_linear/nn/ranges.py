@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from approx_linear.functional.product import find_ranges
+from approx_linear.arithmetic import Arithmetic
+from approx_linear.arithmetic.scales import Scales
+from approx_linear.functional import operators
 
 # How many calls of one layer may wait at once for activation checkpointing to repeat them.
 _REMEMBERED_CALLS = 64
@@ -30,6 +32,25 @@ def check_ranges(ranges: Any, count: int, device: torch.device | None) -> Tensor
     return pairs
 
 
+def uses_ranges(arithmetic: Arithmetic, activations: int) -> list[bool]:
+    """For each operand, whether a stored range decides its scale."""
+    formats = arithmetic.formats or (None, None)
+    return [
+        index < activations and format is not None and format.per == "tensor" and not format._given
+        for index, format in enumerate(formats)
+    ]
+
+
+def scales_of_ranges(ranges: Tensor, arithmetic: Arithmetic) -> list[Scales | None]:
+    """For each operand, the scales that fit its stored range, if it uses one."""
+    found: list[Scales | None] = [None, None]
+    for index, is_used in enumerate(uses_ranges(arithmetic, len(ranges))):
+        if is_used and arithmetic.formats is not None:
+            own = ranges if len(ranges) == 1 else ranges[index]
+            found[index] = operators.scales(own, 0, arithmetic.formats[index])
+    return found
+
+
 def check_momentum(momentum: object) -> float:
     if not isinstance(momentum, numbers.Real) or not 0 <= float(momentum) <= 1:
         raise ValueError(f"range_momentum is {momentum!r}; pass a number from 0 to 1")
@@ -45,7 +66,7 @@ class MovingAverage:
 
     def step(self, stored: Tensor, operands: Sequence[Tensor], momentum: float) -> Tensor:
         """Moves `stored` towards the operands' ranges, and returns a copy for this call to use."""
-        found = [find_ranges(operand, 0) for operand in operands]
+        found = [operators.ranges(operand) for operand in operands]
         seen = found[0] if len(found) == 1 else torch.cat(found)
         is_eager = not torch.compiler.is_compiling()
         if is_eager and _is_recomputing():
@@ -69,9 +90,6 @@ class MovingAverage:
             return stored.clone()
         had, used = (torch.stack(column) for column in zip(*calls, strict=True))
         return used.index_select(0, (had - seen).abs().flatten(1).sum(1).argmin(0, True))[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MovingAverage, ()
 
 
 def _is_recomputing() -> bool:

@@ -1,77 +1,104 @@
-"""A layer's options, ranges and adjustment as plain tensors. docs/checkpoints.md has the format."""
+"""All that a layer holds beside its parameters and its ranges, as one value that never changes."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from approx_linear.functional.options import Options
-from approx_linear.multipliers import state as multiplier_state
-from approx_linear.multipliers.headers import read_header, write_header
+from approx_linear.arithmetic import Arithmetic
+from approx_linear.arithmetic.format import check_pickle_version
+from approx_linear.functional.settings import Settings
 from approx_linear.nn.adjustment import Adjustment
+from approx_linear.nn.frozen import RangeScales, WeightCodes
+from approx_linear.nn.ranges import MovingAverage, check_momentum
 
-KEY_PREFIX = "approx_"
-"""Follows the layer's own prefix in every key. A dot would make tools look for a submodule."""
-
-_VERSION = 1
-_MULTIPLIER = "multiplier_"
-_GRADIENT_TABLES = ("gradient_x", "gradient_w")
-_ADJUSTMENT_TENSORS = {"remapped": "weight_map", "corrected": "offset"}
+_PICKLE_VERSION = 2
+_EXACT = Settings(Arithmetic("exact"))
 
 
-def to_state(
-    options: Options, range_momentum: float, ranges: Tensor | None, adjustment: Adjustment | None
-) -> dict[str, Tensor]:
-    """The forced kernel is left out: it changes no integer product, and depends on the machine."""
-    gradient = options.gradient
-    is_named = gradient is None or isinstance(gradient, str)
-    fields = {
-        "gradient": gradient if is_named else list(_GRADIENT_TABLES),
-        "per_token": options.per_token,
-        "per_channel": options.per_channel,
-        "range_momentum": range_momentum,
-        "calibrated": ranges is not None,
-    }
-    if adjustment is not None:
-        fields["adjustment"] = adjustment.steps()
-    state = {"header": write_header(_VERSION, fields)}
-    for key, tensor in multiplier_state.to_state(options.multiplier).items():
-        state[_MULTIPLIER + key] = tensor
-    if isinstance(gradient, tuple | list):
-        for key, table in zip(_GRADIENT_TABLES, gradient, strict=True):
-            state[key] = _own(table)
-    if ranges is not None:
-        state["ranges"] = ranges.detach()
-    for key in _ADJUSTMENT_TENSORS.values():
-        if (adjusted := getattr(adjustment, key, None)) is not None:
-            state[key] = _own(adjusted)
-    return state
+@dataclass(frozen=True, eq=False)
+class LayerState:
+    activations: int
+    """How many of the two operands are activations."""
+    settings: Settings = _EXACT
+    """As the user gave them."""
+    effective: Settings = _EXACT
+    """As the products use them: adjusted, and with the granularity of a second activation."""
+    adjustment: Adjustment | None = None
+    range_momentum: float = 0.01
+    average: MovingAverage = field(default_factory=MovingAverage)
+    is_frozen: bool = False
+    weight_codes: WeightCodes | None = None
+    range_scales: RangeScales | None = None
+    place: Tensor = field(default_factory=lambda: torch.empty(0))
+    """It follows `to`, for a layer that has no weight to ask for its device."""
 
+    def option(self, name: str) -> Any:
+        if name == "range_momentum":
+            return self.range_momentum
+        if name == "per_channel":
+            return self.effective.arithmetic.per_channel
+        return getattr(
+            self.settings if name in vars(self.settings) else self.settings.arithmetic, name
+        )
 
-def from_state(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor | None, Adjustment]:
-    """The arguments of `configure`, the ranges and the adjustment."""
-    try:
-        fields = read_header(state["header"], _VERSION, "the layer")
-        options = {name: fields[name] for name in ("per_token", "per_channel", "range_momentum")}
-        options["multiplier"] = multiplier_state.from_state(take(dict(state), _MULTIPLIER))
-        options["gradient"] = fields["gradient"]
-        if isinstance(fields["gradient"], list):
-            options["gradient"] = tuple(_own(state[key]) for key in _GRADIENT_TABLES)
-        steps = fields.get("adjustment", [])
-        tensors = {key: state[key] for step, key in _ADJUSTMENT_TENSORS.items() if step in steps}
-        adjustment = Adjustment("swapped" in steps, **tensors)
-        return options, state["ranges"] if fields["calibrated"] else None, adjustment
-    except KeyError as error:
-        raise ValueError(f"the layer lacks {error}; save it again, with every key") from None
+    def configured(self, options: dict[str, Any], rows: int | None) -> "LayerState":
+        """With some options changed, for a weight of so many rows if that is known."""
+        fields, old = dict(options), self.settings
+        momentum = check_momentum(fields.pop("range_momentum", self.range_momentum))
+        gradient, kernel = fields.pop("gradient", old.gradient), fields.pop("kernel", old.kernel)
+        if self.activations == 2:  # It has no channels.
+            fields.pop("per_channel", None)
+        arithmetic = old.arithmetic.replace(**fields) if fields else old.arithmetic
+        if rows is not None and arithmetic.formats is not None:
+            arithmetic.formats[1]._check_rows(rows, "the weight")
+        adjustment = None if "multiplier" in fields else self.adjustment
+        settings = Settings(arithmetic, gradient, kernel)
+        return replace(self, settings=settings, range_momentum=momentum).adjusted(adjustment)
 
+    def adjusted(self, adjustment: Adjustment | None) -> "LayerState":
+        arithmetic = self.settings.arithmetic
+        if adjustment is not None:
+            m = adjustment.applied_to(arithmetic.effective_multiplier)
+            arithmetic = arithmetic.replace(multiplier=m)
+        if self.activations == 2:
+            arithmetic = arithmetic._between_activations()
+        effective = replace(self.settings, arithmetic=arithmetic)
+        return replace(self, effective=effective, adjustment=adjustment)
 
-def take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Removes and returns the entries under `prefix`, apart from those of submodules."""
-    keys = [key for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]]
-    return {key[len(prefix) :]: state.pop(key) for key in keys}
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        """Public values and tensors. `torch.load` may fill those in only after unpickling."""
+        adjustment, codes, scales = self.adjustment, self.weight_codes, self.range_scales
+        state = {
+            "activations": self.activations,
+            "options": {**vars(self.settings), "range_momentum": self.range_momentum},
+            "is_frozen": self.is_frozen,
+            "place": self.place,
+        }
+        if adjustment is not None:
+            weight_map = None if adjustment.weight_map is None else adjustment.weight_map.tolist()
+            state["adjustment"] = (adjustment.swapped, weight_map, adjustment.offset)
+        if codes is not None:
+            state["weight_codes"] = (codes.source, codes.format, tuple(codes.scales), codes.codes)
+        if scales is not None and scales.are_of(scales.ranges):
+            state["range_scales"] = (scales.ranges, scales.scales)
+        return _PICKLE_VERSION, state
 
-
-def _own(table: Tensor) -> Tensor:
-    """Layers may share a table, and safetensors refuses tensors that share memory."""
-    return table.detach().clone(memory_format=torch.contiguous_format)
+    def __setstate__(self, pickled: tuple[int, dict[str, Any]]) -> None:
+        version, state = pickled
+        check_pickle_version("layer", version, _PICKLE_VERSION)
+        options = dict(state["options"])
+        options["multiplier"] = options.pop("arithmetic")
+        found = LayerState(state["activations"], is_frozen=state["is_frozen"], place=state["place"])
+        found = found.configured(options, None)
+        if "adjustment" in state:
+            swapped, codes, offset = state["adjustment"]
+            weight_map = None if codes is None else torch.tensor(codes, device="cpu")
+            found = found.adjusted(Adjustment(swapped, weight_map, offset))
+        if "weight_codes" in state:
+            found = replace(found, weight_codes=WeightCodes(*state["weight_codes"]))
+        if "range_scales" in state and not state["range_scales"][0].is_inference():
+            ranges, scales = state["range_scales"]
+            found = replace(found, range_scales=RangeScales(ranges, ranges._version, scales))
+        vars(self).update(vars(found))

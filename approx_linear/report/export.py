@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from approx_linear.multipliers import Metrics, Multiplier
 from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.records import Point, Record, SearchRecord, SensitivityRecord, SweepRecord
-from approx_linear.report.text import UNKNOWN, printable
+from approx_linear.report.text import UNKNOWN, printable, spell
 
 Row: TypeAlias = dict[str, Any]
 """One row, by column. A figure that is missing is None."""
@@ -31,6 +31,7 @@ def sweep_rows(sweep: SweepRecord) -> list[Row]:
         {"multiplier": row.name, "score": row.score, "drop": row.drop, "energy": row.energy}
         | facts(row.multiplier)
         | {"baseline": row.is_baseline, "error": row.error}
+        | {"arithmetic": spell(sweep.setup.layers, row.arithmetics) or None}
         for row in sweep.rows
     ]
 
@@ -39,6 +40,7 @@ def sensitivity_rows(sensitivity: SensitivityRecord) -> list[Row]:
     return [
         {"multiplier": row.name, "layer": row.layer, "macs": sensitivity.setup.macs.get(row.layer)}
         | {"score": row.score, "drop": row.drop, "energy": row.energy, "error": row.error}
+        | {"arithmetic": row.arithmetic and str(row.arithmetic)}
         for row in sensitivity.rows
     ]
 
@@ -52,6 +54,7 @@ def point_row(search: SearchRecord, point: Point) -> Row:
         "front": any(point is other for other in search.front),
         "best": point is search.best,
         "layers": search.names(point),
+        "arithmetics": dict(zip(search.setup.layers, map(str, point.arithmetics), strict=False)),
     }
 
 
@@ -59,7 +62,8 @@ def write_csv(record: Record, path: str | os.PathLike[str]) -> None:
     if isinstance(record, SearchRecord):
         rows = [point_row(record, point) for point in record.points]
         for row in rows:
-            row |= {f"layer:{layer}": name for layer, name in row.pop("layers").items()}
+            for key in ("layer", "arithmetic"):
+                row |= {f"{key}:{layer}": text for layer, text in row.pop(f"{key}s").items()}
     elif isinstance(record, SweepRecord):
         rows = sweep_rows(record)
     else:

@@ -22,7 +22,7 @@ from approx_linear.report.records import (
     SweepRecord,
     SweepRow,
 )
-from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, printable
+from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, printable, unsaid
 
 _NO_FIGURES = "The figures need matplotlib; run `pip install 'approx_linear[report]'`"
 _HEADINGS = {
@@ -92,6 +92,7 @@ def _template() -> jinja2.Template:
         "fact_columns": _fact_columns,
         "in_page_order": _in_page_order,
         "thriftiest_single": _thriftiest_single,
+        "unsaid": unsaid,
         "NO_FIGURES": _NO_FIGURES,
         "UNCONFIRMED": UNCONFIRMED,
         "UNKNOWN": UNKNOWN,

@@ -1,22 +1,28 @@
 """The tables that a study's results print as."""
 
+from collections.abc import Sequence
+
 from approx_linear.report.records import SearchRecord, SensitivityRecord, SweepRecord
-from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, table
+from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, table, unsaid
 
 
 def sweep_text(sweep: SweepRecord) -> str:
     lines = [("Multiplier", "Score", "Drop", "Energy")]
     lines += [(row.name, *_figures(row.score, row.drop, row.energy)) for row in sweep.rows]
     errors = [f"{row.name}: {row.error}" for row in sweep.rows if row.error]
-    return "\n".join([table(lines), f"Energy: {sweep.setup.energy.label}", *errors])
+    texts = [unsaid(row.name, sweep.setup.layers, row.arithmetics) for row in sweep.rows]
+    energy = f"Energy: {sweep.setup.energy.label}"
+    return "\n".join([_with_arithmetic(lines, texts), energy, *errors])
 
 
 def sensitivity_text(sensitivity: SensitivityRecord) -> str:
-    lines = [("Drop", *sensitivity.setup.layers)]
+    layers = sensitivity.setup.layers
+    lines, texts = [("Drop", *layers)], []
     for name, rows in sensitivity.by_name().items():
         lines.append((name, *(fixed(row.drop, "error") for row in rows)))
+        texts.append(unsaid(name, layers, [row.arithmetic for row in rows]))
     errors = {f"{row.name}: {row.error}": None for row in sensitivity.rows if row.error}
-    return "\n".join([table(lines), *errors])
+    return "\n".join([_with_arithmetic(lines, texts), *errors])
 
 
 def search_text(search: SearchRecord) -> str:
@@ -29,6 +35,14 @@ def search_text(search: SearchRecord) -> str:
         lines.append((mark, *figures, *confirmed, *search.names(point).values()))
     notes = [UNCONFIRMED] if search.best and not is_confirmed else []
     return "\n".join([table(lines), f"Energy: {setup.energy.label}", *notes])
+
+
+def _with_arithmetic(lines: Sequence[Sequence[str]], texts: Sequence[str]) -> str:
+    """The table, with the rows' arithmetic at their ends if any name leaves something unsaid."""
+    if not any(texts):
+        return table(lines)
+    column = ["Arithmetic", *texts]
+    return table([(*line, text) for line, text in zip(lines, column, strict=True)], last="left")
 
 
 def _figures(score: float | None, drop: float | None, energy: float | None) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.assignment import Assignment
 from approx_linear.multipliers import Multiplier
 
@@ -16,7 +17,7 @@ class EnergyMeasure(Protocol):
     @property
     def is_proxy(self) -> bool: ...
 
-    def of(self, m: Multiplier | None, /) -> float | None: ...
+    def of(self, value: Arithmetic | Multiplier | None, /) -> float | None: ...
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,20 @@ class SweepRow:
     name: str
     """Unique within the sweep."""
     multiplier: Multiplier | None
-    """None if it could not be loaded. Then `error` says why, and there are no figures."""
+    """None if it could not be loaded, or a layer refused it. Then `error` says why."""
     score: float | None = None
     drop: float | None = None
     energy: float | None = None
     """Relative to the reference circuit, or None if it is not known."""
     error: str | None = None
     is_baseline: bool = False
+    arithmetics: tuple[Arithmetic, ...] = ()
+    """What each of the setup's `layers` computed."""
+
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        """That of every layer. None if the layers' own formats differ, or there is an error."""
+        return self.arithmetics[0] if len(set(self.arithmetics)) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -67,12 +75,14 @@ class SensitivityRow:
     layer: str
     name: str
     multiplier: Multiplier | None
-    """None if it could not be loaded. Then `error` says why, and there are no figures."""
+    """None if it could not be loaded, or a layer refused it. Then `error` says why."""
     score: float | None = None
     drop: float | None = None
     energy: float | None = None
     """Of this layer's products, relative to the reference circuit, or None if it is not known."""
     error: str | None = None
+    arithmetic: Arithmetic | None = None
+    """What the layer computed."""
 
 
 @dataclass(frozen=True)
@@ -94,12 +104,16 @@ class Point:
     """One assignment that a search scored."""
 
     assignment: Assignment
-    """Every product's multiplier, or None for float. `convert` takes it, and it can `save`."""
+    """Every product's multiplier or Arithmetic, or None for float, as `convert` takes them."""
     score: float
     drop: float
     energy: float
     confirmed_drop: float | None = None
     """The drop under the search's `confirm`, if that was called on this assignment."""
+    names: tuple[str, ...] = ()
+    """Of the candidate in each of the setup's `layers`."""
+    arithmetics: tuple[Arithmetic, ...] = ()
+    """What each of those layers computed."""
 
 
 @dataclass(frozen=True)
@@ -131,10 +145,10 @@ class SearchRecord:
         return sorted(listed.values(), key=lambda point: point.energy)
 
     def names(self, point: Point) -> dict[str, str]:
-        """The name of each studied layer's multiplier."""
-        return {
-            layer: getattr(point.assignment[layer], "name", "float") for layer in self.setup.layers
-        }
+        """What each studied layer took: the point's names, or else its multipliers' own."""
+        layers = self.setup.layers
+        names = point.names or [getattr(point.assignment[layer], "name", "") for layer in layers]
+        return dict(zip(layers, names, strict=True))
 
 
 Record: TypeAlias = SweepRecord | SensitivityRecord | SearchRecord

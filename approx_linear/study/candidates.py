@@ -1,4 +1,4 @@
-"""Turns what a user lists (names, objects, files, folders) into multipliers, or into errors."""
+"""Turns what a user lists (names, objects, files, folders) into candidates, or into errors."""
 
 import csv
 import os
@@ -6,14 +6,16 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.formats.codes import Signs
-from approx_linear.multipliers import Multiplier, MultiplierLike, load, multiplier
-from approx_linear.multipliers.builtin import BUILTINS, builtin_name
+from approx_linear.multipliers import Multiplier, load
+from approx_linear.multipliers.builtin import BUILTINS, builtin_name, exact_name
 from approx_linear.multipliers.parts import COSTS
 
-Multipliers: TypeAlias = MultiplierLike | Iterable[MultiplierLike] | Mapping[str, MultiplierLike]
+Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
 Sheet: TypeAlias = list[dict[str, str]]
 """The rows of a folder's cost sheets, each without its empty cells."""
 
@@ -28,15 +30,26 @@ _SIGNED: dict[str, bool | Signs] = {
 
 class Candidate(NamedTuple):
     name: str
-    multiplier: Multiplier | None
+    value: Arithmetic | Multiplier | None
+    """As it was given: a multiplier alone keeps each layer's formats. None goes with `error`."""
     error: str | None = None
+    arithmetics: Mapping[str, Arithmetic] = MappingProxyType({})
+    """What each studied layer computes with it, once `scope.fit` has found out."""
+
+    @staticmethod
+    def of(value: Arithmetic | Multiplier) -> "Candidate":
+        return Candidate(str(value) if isinstance(value, Arithmetic) else value.name, value)
+
+    @property
+    def multiplier(self) -> Multiplier | None:
+        return self.value.multiplier if isinstance(self.value, Arithmetic) else self.value
 
 
 def gather(given: Multipliers, taken: Iterable[str] = ()) -> list[Candidate]:
     """One candidate for each multiplier, in order, under names that differ, also from `taken`."""
     if isinstance(given, Mapping):
         found = [
-            _attempt(name, partial(multiplier, each))._replace(name=str(name))
+            _attempt(name, partial(resolve, each))._replace(name=str(name))
             for name, each in given.items()
         ]
     else:
@@ -47,42 +60,69 @@ def gather(given: Multipliers, taken: Iterable[str] = ()) -> list[Candidate]:
         raise ValueError(
             f"there is no multiplier in {given!r:.200}; pass names, Multipliers, files or a folder"
         )
-    names = set(taken)
-    for index, (label, m, error) in enumerate(found):
-        name, copy = label, 1
+    return named_apart(found, taken)
+
+
+def named_apart(candidates: Iterable[Candidate], taken: Iterable[str]) -> list[Candidate]:
+    """The candidates, with a number after each name that came before or is `taken`."""
+    names, renamed = set(taken), []
+    for candidate in candidates:
+        name, value, copy = candidate.name, candidate.value, 1
         while name in names:
             copy += 1
-            name = f"{label} ({copy})"
+            name = f"{candidate.name} ({copy})"
         names.add(name)
         # An assignment shows the multiplier's own name. A built-in's is what earns it the proxy.
-        if m is not None and m.name != name and not builtin_name(m):
-            m = m.replace(name=name)
-        found[index] = Candidate(name, m, error)
-    return found
+        if isinstance(value, Multiplier) and value.name != name and not builtin_name(value):
+            value = value.replace(name=name)
+        renamed.append(candidate._replace(name=name, value=value))
+    return renamed
 
 
-def _attempt(label: str, read: Callable[[], Multiplier]) -> Candidate:
+def usable(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if candidate.value is not None]
+
+
+def _attempt(label: str, read: Callable[[], Arithmetic | Multiplier]) -> Candidate:
     try:
-        m = read()
+        return Candidate.of(read())
     except Exception as error:  # Whatever a file does to its reader, the other files go on.
         return Candidate(label, None, str(error) or type(error).__name__)
-    return Candidate(m.name, m)
 
 
 def _expand(item: object) -> Iterator[Candidate]:
-    if isinstance(item, Multiplier):
-        yield Candidate(item.name, item)
+    if isinstance(item, Arithmetic | Multiplier):
+        yield Candidate.of(item)
     elif not isinstance(item, str | os.PathLike):
         raise TypeError(
             f"a multiplier is given as a {type(item).__name__}; pass names such as 'drum:k=4', "
-            "Multipliers, files or a folder"
+            "Multipliers, Arithmetics, files or a folder"
         )
-    elif not item or item in BUILTINS or not os.path.exists(path := Path(item).expanduser()):  # noqa: PTH110
-        yield _attempt(os.fspath(item), partial(multiplier, item))
-    elif path.is_dir():
-        yield from _folder(path)
+    elif _is_on_disk(item):
+        path = Path(item).expanduser()
+        yield from _folder(path) if path.is_dir() else _file(path, [])
+    elif isinstance(item, str) and ";" in item and _is_on_disk(item.partition(";")[0].strip()):
+        # As in "circuits/; weight_format=int4", which gives the fields to every circuit there.
+        source, _, fields = item.partition(";")
+        for found in _expand(source.strip()):
+            m, name = found.multiplier, f"{found.name};{fields}"
+            yield found if m is None else _attempt(name, partial(with_fields, m, fields))
     else:
-        yield from _file(path, [])
+        yield _attempt(os.fspath(item), partial(resolve, item))
+
+
+def _is_on_disk(item: str | os.PathLike[str]) -> bool:
+    """A built-in's name hides a file's. `Path.exists` would raise on a name that is too long."""
+    return bool(item) and item not in BUILTINS and os.path.exists(Path(item).expanduser())  # noqa: PTH110
+
+
+def with_fields(m: Multiplier, fields: str) -> Arithmetic:
+    """The multiplier with the fields that follow the first semicolon of an Arithmetic's text."""
+    stand_in = "exact" if m.is_float else exact_name(m.bits, m.signs)
+    try:
+        return Arithmetic(f"{stand_in};{fields}").replace(multiplier=m)
+    except ValueError as error:
+        raise ValueError(str(error).replace(f"'{stand_in}", f"'{m.name}")) from None
 
 
 def _folder(folder: Path) -> Iterator[Candidate]:

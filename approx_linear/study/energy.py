@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.multipliers.builtin import builtin_name, exact_name
 
@@ -35,15 +36,23 @@ class Energy:
         caveat = "" if is_exact(self.reference) else ", which is not exact"
         return f"{measure} relative to {self.reference.name}{caveat}"
 
-    def of(self, m: Multiplier | None) -> float | None:
-        """The energy of one product, or None if it is not known."""
-        if m is None or self.reference is None:
+    def of(self, value: Arithmetic | Multiplier | None) -> float | None:
+        """The energy of one product, or None if it is not known.
+
+        A narrow format is charged the whole circuit that it runs in.
+        """
+        if value is None or self.reference is None:
             return None
         own, unit = (
             partial_product_bits(each) if self.is_proxy else each.power_mw
-            for each in (m, self.reference)
+            for each in (circuit_of(value), self.reference)
         )
         return None if own is None or not unit else own / unit
+
+
+def circuit_of(value: Arithmetic | Multiplier) -> Multiplier:
+    """What multiplies the operands, and so has the costs and the errors."""
+    return value.effective_multiplier if isinstance(value, Arithmetic) else value
 
 
 def choose_energy(multipliers: Sequence[Multiplier], reference: Multiplier | None) -> Energy:

@@ -6,13 +6,15 @@ from itertools import islice
 
 import numpy as np
 
+from approx_linear.arithmetic import Arithmetic
+from approx_linear.multipliers import Multiplier
 from approx_linear.report.records import Point, Setup
 from approx_linear.study import seeds
 from approx_linear.study.candidates import Candidate
 from approx_linear.study.results import Sensitivity
-from approx_linear.study.scoring import Scorer, Trial
+from approx_linear.study.scoring import Scorer, Trial, arithmetics_of
 from approx_linear.study.seeds import Floats, Genes
-from approx_linear.study.sweeps import loaded, run_sensitivity
+from approx_linear.study.sweeps import run_sensitivity
 
 _HORIZON = 2  # In `max_drop`s: how far beyond the limit an assignment is still worth breeding.
 _REFINED_AT_ONCE = 4
@@ -25,8 +27,8 @@ class Explorer:
         self, scorer: Scorer, setup: Setup, options: Sequence[Candidate], left: int
     ) -> None:
         self._scorer, self._setup, self._options = scorer, setup, options
-        self._multipliers = loaded(options)
-        self._energies = np.array([setup.energy.of(m) for m in self._multipliers], dtype=float)
+        self._has_formats = not all(map(_is_multiplier_enough, options))
+        self._energies = np.array([setup.energy.of(c.value) for c in options], dtype=float)
         self._macs = np.array(list(setup.macs.values()), dtype=float)
         self._bar: Iterator[int] = iter(())
         self.points: dict[Genes, Point] = {}
@@ -67,6 +69,10 @@ class Explorer:
         self._bar = iter(())  # Closes it, if a small space left some of the budget.
         return sensitivity
 
+    def trial(self, genes: Genes) -> Trial:
+        chosen = [self._options[index] for index in genes]
+        return dict(zip(self._setup.layers, chosen, strict=True))
+
     def _refine(self, drops: Floats, max_drop: float) -> None:
         """NSGA-II spreads its effort along the front. This spends the rest on the best point."""
         energies = np.outer(self._macs, self._energies)
@@ -80,20 +86,39 @@ class Explorer:
     def _measure(self, batch: Sequence[Genes]) -> Floats:
         """[assignment, (energy, drop)]. The drop is Inf for NaN, and beyond the budget."""
         new = [genes for genes in dict.fromkeys(batch) if genes not in self.points][: self.left]
-        trials = [self._trial(genes) for genes in new]
+        trials = [self.trial(genes) for genes in new]
         scores = self._scorer.scores(trials)
         self.left -= len(new)
         for genes, trial, score in zip(new, trials, scores, strict=True):
             next(self._bar, None)
-            figures = score, self._setup.drop(score), self._energy(genes)
-            self.points[genes] = Point(self._scorer.assignment(trial), *figures)
+            self.points[genes] = self._point(trial, score, self._energy(genes))
         drops = [self.points[genes].drop if genes in self.points else math.inf for genes in batch]
         worst = [drop if math.isfinite(drop) else math.inf for drop in drops]
         return np.array([list(map(self._energy, batch)), worst]).T
 
-    def _trial(self, genes: Genes) -> Trial:
-        chosen = [self._multipliers[index] for index in genes]
-        return dict(zip(self._setup.layers, chosen, strict=True))
+    def _point(self, trial: Trial, score: float, energy: float) -> Point:
+        arithmetics = arithmetics_of(trial)
+        # Once formats are in play, a multiplier alone would take whichever a layer had last.
+        values = arithmetics if self._has_formats else {k: c.value for k, c in trial.items()}
+        names = [
+            c.value.name if isinstance(c.value, Multiplier) else c.name for c in trial.values()
+        ]
+        return Point(
+            self._scorer.assignment(values),
+            score,
+            self._setup.drop(score),
+            energy,
+            names=tuple(names),
+            arithmetics=tuple(arithmetics.values()),
+        )
 
     def _energy(self, genes: Genes) -> float:
         return float(np.average(self._energies[list(genes)], weights=self._macs))
+
+
+def _is_multiplier_enough(option: Candidate) -> bool:
+    """Whether it is a multiplier alone, in layers that state no more than their granularity."""
+    return isinstance(option.value, Multiplier) and all(
+        a == Arithmetic(a.multiplier, per_token=a.per_token, per_channel=a.per_channel)
+        for a in option.arithmetics.values()
+    )

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from approx_linear.multipliers import Multiplier
+from approx_linear.nn.state import LayerState
 
 Parts: TypeAlias = Iterable[tuple[str, object]]
 Outline: TypeAlias = dict[tuple[str, ...], str]
@@ -36,7 +37,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.
 _SHOWN_BY_REPR = (torch.dtype, torch.device, np.generic, Number, bytearray, date, re.Pattern)
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # State of a module or a DataLoader that passes, and has no say in a score.
-_TRANSIENT = frozenset({"training", "_frozen", "_is_frozen", "_average", "_iterator"})
+_TRANSIENT = frozenset({"training", "_iterator"})
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OUTLINE_WIDTH = 64
 _DEEPEST = 100
@@ -84,6 +85,8 @@ class Identity:
             return self._arrays[id(value)][1], ()
         if isinstance(value, Multiplier):
             return value._circuit.fingerprint, ()
+        if isinstance(value, LayerState):  # Freezing has no say in a score.
+            return "layer", [("settings", value.effective), ("adjustment", value.adjustment)]
         if isinstance(value, _SHOWN_BY_REPR):
             return repr(value), ()
         if isinstance(value, set | frozenset):

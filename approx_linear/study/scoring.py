@@ -16,13 +16,17 @@ from torch import nn
 from approx_linear._version import __version__
 from approx_linear.analysis.ranks import Ranks
 from approx_linear.analysis.recovery import undo_recovery
+from approx_linear.arithmetic import Arithmetic
+from approx_linear.arithmetic.state import write_fields
 from approx_linear.models.assignment import Assignment
 from approx_linear.models.batches import device_of, unwrap
 from approx_linear.models.conversion import convert
 from approx_linear.models.progress import progress
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import Snapshot, restored
-from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.multipliers import Multiplier
+from approx_linear.multipliers.circuit import Circuit
+from approx_linear.study.candidates import Candidate
 from approx_linear.study.identity import Identity, digest, unchanged
 from approx_linear.study.store import Store
 from approx_linear.toolchain import cache
@@ -30,8 +34,8 @@ from approx_linear.toolchain import cache
 T = TypeVar("T")
 Evaluate: TypeAlias = Callable[[Any], Any]
 StorePath: TypeAlias = str | os.PathLike[str] | bool
-Trial: TypeAlias = Mapping[str, Multiplier]
-"""Multipliers by the full name of a product. The products that are not named run in float."""
+Trial: TypeAlias = Mapping[str, Candidate]
+"""Fitted candidates by the full name of a product. The products that are not named run in float."""
 
 _PREPARING_THREADS = 4
 
@@ -87,8 +91,9 @@ class Scorer:
         for stored in self._ranks.gather(self._open_store):
             self._scores |= stored
 
-    def assignment(self, trial: Trial) -> Assignment:
-        return Assignment({name: trial.get(name) for name in self._names})
+    def assignment(self, values: Mapping[str, Arithmetic | Multiplier | None]) -> Assignment:
+        """The values, and None for every other product."""
+        return Assignment({name: values.get(name) for name in self._names})
 
     def scores(self, trials: Sequence[Trial], label: str = "") -> list[float]:
         """Under torch.distributed, all ranks must ask for the same trials.
@@ -108,11 +113,11 @@ class Scorer:
         return progress(items, label, show=self._settings.progress and bool(label))
 
     def _start(self) -> tuple[float, str]:
-        """The float score, and a digest of all that a score depends on but the multipliers."""
+        """The float score, and a digest of all that a score depends on but the arithmetic."""
         if not self._settings.store:
             return self._score_float(), ""
-        # One multiplier everywhere hides which ones the model came with, and keeps all else.
-        self._convert(dict.fromkeys(self._names, multiplier("exact_int8")))
+        # One arithmetic everywhere hides those that the model came with, and keeps all else.
+        self._convert(dict.fromkeys(self._names, Arithmetic("exact_int8")))
         root = unwrap(self._model)
         model = Identity().outline(root)
         self._snapshot.restore()
@@ -145,18 +150,19 @@ class Scorer:
         return self._store.read()
 
     def _key(self, trial: Trial) -> str:
-        return digest(self._context, sorted((n, m._circuit.fingerprint) for n, m in trial.items()))
+        layers = sorted((name, _fingerprint(a)) for name, a in arithmetics_of(trial).items())
+        return digest(self._context, layers)
 
     def _work(self, trials: Mapping[str, Trial], label: str) -> dict[str, float]:
         """Factoring a table releases the GIL, so threads do that for the trials to come."""
-        circuits = {m._circuit: None for trial in trials.values() for m in trial.values()}
+        circuits = {circuit: None for trial in trials.values() for circuit in _circuits(trial)}
         pool = ThreadPoolExecutor(_PREPARING_THREADS, "approx_linear-prepare")
         scores = {}
         try:
             ready = {circuit: pool.submit(getattr, circuit, "prepared") for circuit in circuits}
             for key, trial in self.progress(trials.items(), label):
-                for m in trial.values():
-                    ready[m._circuit].result()
+                for circuit in _circuits(trial):
+                    ready[circuit].result()
                 scores[key] = self._score(trial)
                 if self._store is not None:
                     self._store.add(key, scores[key])
@@ -164,17 +170,17 @@ class Scorer:
             pool.shutdown(cancel_futures=True)
         return scores
 
-    def _convert(self, trial: Trial) -> None:
+    def _convert(self, arithmetics: Mapping[str, Arithmetic]) -> None:
         # What `recover` fitted would favour the one multiplier that it was fitted to.
         undo_recovery(self._model)
         with warnings.catch_warnings():  # The study has warned once of what cannot be converted.
             warnings.simplefilter("ignore")
             # A gradient table or a forced kernel may suit only the multiplier that it came with.
-            convert(self._model, self.assignment(trial), gradient=None, kernel=None)
+            convert(self._model, self.assignment(arithmetics), gradient=None, kernel=None)
 
     def _score(self, trial: Trial) -> float:
         try:
-            self._convert(trial)
+            self._convert(arithmetics_of(trial))
             self._model.eval()
             for layer in products(self._model).values():
                 layer.freeze()
@@ -182,6 +188,22 @@ class Scorer:
                 return _as_score(self._evaluate(self._model))
         finally:
             self._snapshot.restore()
+
+
+def arithmetics_of(trial: Trial) -> dict[str, Arithmetic]:
+    return {layer: candidate.arithmetics[layer] for layer, candidate in trial.items()}
+
+
+def _circuits(trial: Trial) -> list[Circuit]:
+    return [a.effective_multiplier._circuit for a in arithmetics_of(trial).values()]
+
+
+def _fingerprint(arithmetic: Arithmetic) -> str:
+    """Of the multiplier's products and every other field. Names and costs change no score."""
+    products = arithmetic.effective_multiplier._circuit.fingerprint
+    fields, tensors = write_fields(arithmetic)
+    numbers = {key: tensor.numpy().tobytes() for key, tensor in tensors.items()}
+    return digest(products, fields, numbers) if fields else products
 
 
 @contextmanager

@@ -9,22 +9,17 @@ from typing import Any
 
 from torch import nn
 
-from approx_linear.multipliers import Multiplier, MultiplierLike
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import Point, Setup
-from approx_linear.study.candidates import Candidate, Multipliers, gather
+from approx_linear.study.baselines import FLOAT, baselines_for
+from approx_linear.study.candidates import Candidate, Multipliers, gather, named_apart, usable
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
 from approx_linear.study.results import Search
-from approx_linear.study.scope import choose_layers, count_macs
-from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, scoring
-from approx_linear.study.sweeps import (
-    FLOAT,
-    baselines_for,
-    energy_for,
-    loaded,
-    run_sweep,
-)
+from approx_linear.study.scope import choose_layers, count_macs, fit
+from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, Trial, scoring
+from approx_linear.study.sweeps import circuits, energy_for, run_sweep
 
 
 def search(
@@ -40,7 +35,7 @@ def search(
     layers: str | Iterable[str] = "*",
     attention: bool = False,
     higher_is_better: bool = True,
-    reference: MultiplierLike | None = None,
+    reference: ArithmeticLike | None = None,
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -61,16 +56,18 @@ def search(
     _check(example, max_drop, budget, seed, confirm)
     settings = Settings(store, data, progress, distributed)
     candidates, names = gather(multipliers, [FLOAT]), choose_layers(model, layers, attention)
+    candidates = fit(model, names, candidates)
     macs, energy = count_macs(model, names, example), _energy_for(candidates, reference)
     if not any(macs.values()):
         raise ValueError(f"the example reaches none of the layers {names}; pass one that does")
-    baselines = baselines_for(candidates)
-    if energy.reference is not None and energy.reference.name not in [
-        candidate.name for candidate in (*baselines, *candidates)
-    ]:
-        baselines.append(Candidate(energy.reference.name, energy.reference))
+    baselines = baselines_for(model, names, candidates)
+    taken = [entry.name for entry in (*baselines, *candidates)]
+    offered = {*taken, *(m.name for m in circuits([*baselines, *candidates]))}
+    if energy.reference is not None and energy.reference.name not in offered:
+        unit = Candidate.of(energy.reference if reference is None else resolve(reference))
+        baselines += named_apart(usable(fit(model, names, [unit])), taken)
     options = _options(baselines, candidates, energy)
-    least = 1 + len(set(loaded([*baselines, *candidates])))
+    least = 1 + len({tuple(c.arithmetics.values()) for c in usable([*baselines, *candidates])})
     if budget < least:
         raise ValueError(
             f"budget is {budget}, and the baselines and uniform assignments alone take {least} "
@@ -83,7 +80,7 @@ def search(
         explorer = Explorer(scorer, setup, options, budget - least)
         sensitivity = explorer.explore(max_drop, seed)
 
-    points = list(explorer.points.values())
+    points, trials = list(explorer.points.values()), list(map(explorer.trial, explorer.points))
     front = pareto([p.energy for p in points], [p.drop for p in points])
     within = [index for index in front if points[index].drop <= max_drop]
     if confirm is not None and within:
@@ -91,7 +88,7 @@ def search(
         # One lucky score ends the front early, and hides the safer assignments behind it.
         uniform = [i for i in range(len(options)) if i not in within and points[i].drop <= max_drop]
         with scoring(model, confirm, named) as scorer:
-            within = _confirm(scorer, setup, points, within + uniform, max_drop)
+            within = _confirm(scorer, setup, points, trials, within + uniform, max_drop)
     if not within:
         where = "" if confirm is None else " under both evaluate and confirm"
         warnings.warn(
@@ -117,10 +114,10 @@ def _check(example: Any, max_drop: Any, budget: Any, seed: Any, confirm: Any) ->
         raise ImportError("search needs pymoo; run `pip install 'approx_linear[search]'`")
 
 
-def _energy_for(candidates: Sequence[Candidate], reference: MultiplierLike | None) -> Energy:
+def _energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | None) -> Energy:
     """Any unit gives the same search, so the costliest circuit stands in for an exact one."""
     energy = energy_for(candidates, reference)
-    powered = [m for m in loaded(candidates) if m.power_mw]
+    powered = [m for m in circuits(candidates) if m.power_mw]
     if energy.reference is None and powered:
         return Energy(max(powered, key=lambda m: m.power_mw or 0))
     return energy
@@ -129,8 +126,8 @@ def _energy_for(candidates: Sequence[Candidate], reference: MultiplierLike | Non
 def _options(
     baselines: Sequence[Candidate], candidates: Sequence[Candidate], energy: Energy
 ) -> list[Candidate]:
-    """Those of known energy, from the least up. Of equal products, only the thriftiest stays."""
-    unknown = [c.name for c in candidates if energy.of(c.multiplier) is None]
+    """Those of known energy, from the least up. Of equal arithmetics, only the thriftiest stays."""
+    unknown = [c.name for c in candidates if energy.of(c.value) is None]
     if len(unknown) == len(candidates):
         reason = next((f" ({c.error})" for c in candidates if c.error), "")
         raise ValueError(
@@ -138,25 +135,29 @@ def _options(
         )
     if unknown:
         warnings.warn(
-            f"the search leaves out {', '.join(unknown)}: not loaded, or of unknown energy by the "
+            f"the search leaves out {', '.join(unknown)}: not usable, or of unknown energy by the "
             f"measure '{energy.label}'",
             stacklevel=3,
         )
-    known = [c for c in (*baselines, *candidates) if energy.of(c.multiplier) is not None]
-    options: dict[Multiplier | None, Candidate] = {}
-    for candidate in sorted(known, key=lambda c: energy.of(c.multiplier) or 0):
-        options.setdefault(candidate.multiplier, candidate)
+    known = [c for c in (*baselines, *candidates) if energy.of(c.value) is not None]
+    options: dict[tuple[Arithmetic, ...], Candidate] = {}
+    for candidate in sorted(known, key=lambda c: energy.of(c.value) or 0):
+        options.setdefault(tuple(candidate.arithmetics.values()), candidate)
     return list(options.values())
 
 
 def _confirm(
-    scorer: Scorer, setup: Setup, points: list[Point], within: list[int], max_drop: float
+    scorer: Scorer,
+    setup: Setup,
+    points: list[Point],
+    trials: Sequence[Trial],
+    within: list[int],
+    max_drop: float,
 ) -> list[int]:
     """Notes each drop in `points`, and returns `within` from the first that holds."""
     setup = replace(setup, float_score=scorer.float_score)
     for place, index in enumerate(within):
-        trial = {name: m for name, m in points[index].assignment.items() if m is not None}
-        drop = setup.drop(*scorer.scores([trial], "Confirm"))
+        drop = setup.drop(*scorer.scores([trials[index]], "Confirm"))
         points[index] = replace(points[index], confirmed_drop=drop)
         if drop <= max_drop:
             return within[place:]

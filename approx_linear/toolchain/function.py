@@ -71,10 +71,10 @@ class Function:
         functor = f"approx::Compiled<approx::{'Float' if is_float else 'Integer'}Operands>"
         kernels = [
             "approx::warm_up_kernel",
-            f"approx::cuda::function_reduce_kernel<{functor}>",
-            f"approx::cuda::function_direct_kernel<{functor}>",
+            f"approx::cuda::reduce_kernel<{functor}>",
+            f"approx::cuda::direct_kernel<{functor}>",
             *(
-                f"approx::cuda::function_tiled_kernel<{functor}, {tile}>"
+                f"approx::cuda::tiled_kernel<{functor}, {tile}>"
                 for tile in ((64, 128) if is_float else (64,))
             ),
         ]

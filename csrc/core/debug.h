@@ -4,7 +4,7 @@
 #include <atomic>
 #include <climits>
 
-#include "core/plan.h"
+#include "core/device.h"
 
 namespace approx {
 

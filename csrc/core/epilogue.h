@@ -56,9 +56,9 @@ struct alignas(16) RowParams {
 // One operand as the epilogue sees it: the rows of the output, or its columns.
 struct OperandParams {
   int count = 0;
-  Divisor per_image;  // rows that share a range: the output pixels of a convolution
+  Divisor per_image;  // rows that share a scale: the output pixels of a convolution
   int64_t group_stride = 0, image_stride = 0, pixel_stride = 0;  // in the output
-  Ranges ranges;
+  Scales scales;
   CodeFormat format;
   bool has_zero_point = false;
   const void* bias = nullptr;
@@ -85,10 +85,10 @@ struct OperandParams {
     // Adding -0 changes no value, not even a zero's sign.
     row.bias = bias ? load_real<Real>(bias, bias_dtype, group * bias_group_stride + i) : -Real{0};
     if constexpr (!SumTraits<Sum>::kIsFloat) {
-      if (ranges.data) {
-        const Quantiser quantiser(*ranges.at(group, per_image.divide(i).quotient), format);
-        row.scale = quantiser.scale;
-        row.zero_point = static_cast<Sum>(static_cast<int>(quantiser.zero));
+      if (scales.data) {
+        const QuantParams params = scales.at(group, per_image.divide(i).quotient);
+        row.scale = params.scale;
+        row.zero_point = static_cast<Sum>(params.zero_point);
       }
       row.table_offset = static_cast<Sum>(totals.table_offset + constant);
       row.code_sum = static_cast<Sum>(totals.code_sum) - static_cast<Sum>(depth) * row.zero_point;

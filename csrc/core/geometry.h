@@ -48,12 +48,12 @@ struct Source {
   Dtype dtype = Dtype::Float32;
   Axis group, image, channel, y, x;
   int64_t top = 0, left = 0;  // rows and columns of zero padding before the first pixel
-  Ranges ranges;              // absent when the product is not scaled
+  Scales scales;
   CodeFormat format;
   FloatFormat rounding{};  // exists when the values are rounded to a multiplier's format
 
-  AL_HOST_DEVICE bool has_zero_point() const { return ranges.data && !format.is_signed; }
-  AL_HOST_DEVICE bool needs_quantising() const { return ranges.data && is_float(dtype); }
+  AL_HOST_DEVICE bool has_zero_point() const { return scales.zero_points != nullptr; }
+  AL_HOST_DEVICE bool needs_quantising() const { return scales.data && is_float(dtype); }
 
   // The index of channel 0 of a pixel of the padded image, or -1 in the padding.
   AL_HOST_DEVICE int64_t locate(int64_t g, int64_t i, int64_t row, int64_t column) const {

@@ -12,11 +12,11 @@ struct ElementProblem {
   void* out;
   Dtype dtype, out_dtype;  // never Float64
   int64_t count;
-  Axis group, image;  // where the indices of the ranges lie in that layout
-  Ranges ranges;
+  Axis group, image;  // where the indices of the scales lie in that layout
+  Scales scales;
   CodeFormat format;
 
-  // Elements share a range in aligned runs of this length.
+  // Elements share a scale in aligned runs of this length.
   AL_HOST_DEVICE int64_t run() const {
     return lesser(group.size > 1 ? group.stride : count, image.size > 1 ? image.stride : count);
   }
@@ -25,16 +25,17 @@ struct ElementProblem {
     const auto index = [=](Axis axis) {
       return axis.size > 1 ? element / axis.stride % axis.size : 0;
     };
-    return {*ranges.at(index(group), index(image)), format};
+    return {scales.at(index(group), index(image)), format};
   }
 };
 
 // out = scale * (map[code] - zero point). NaN and Inf stay as they are.
 struct DequantiseProblem : ElementProblem {
   const float* map;  // indexed by bit pattern; null leaves each code as it is
+  int map_size;      // that of the circuit's input, which may be wider than the format
 
   AL_HOST_DEVICE float mapped(int code) const {
-    return map ? map[code & ((1 << format.bits) - 1)] : static_cast<float>(code);
+    return map ? map[code & (map_size - 1)] : static_cast<float>(code);
   }
 
   AL_HOST_DEVICE float operator()(const Quantiser& quantiser, float value) const {
@@ -77,9 +78,8 @@ struct LookupProblem {
   const float* grad;
   const Run *p, *q;
   const float* table;
-  int p_bits;
-  CodeFormat q_format;
-  Ranges q_ranges;
+  int p_bits, q_bits;  // of the table's sides
+  Scales q_scales;
   Sums* out;  // [slice][g][a][run]
 
   AL_HOST_DEVICE int64_t items() const { return slices * groups * runs * p_rows; }
@@ -90,19 +90,20 @@ struct LookupProblem {
     const int64_t a = item % p_rows, run = item / p_rows % runs, part = item / p_rows / runs;
     const int64_t g = part % groups, length = ceil_div(q_rows, slices);
     const int64_t first = part / groups * length, last = lesser(first + length, q_rows);
-    const uint32_t p_mask = (1U << p_bits) - 1, q_mask = (1U << q_format.bits) - 1;
+    const uint32_t p_mask = (1U << p_bits) - 1, q_mask = (1U << q_bits) - 1;
     const Run own = p[(g * p_rows + a) * runs + run];
     Sums sums{};
     for (int64_t b = first; b < last; ++b) {
-      const Quantiser quantiser(*q_ranges.at(g, b), q_format);
-      const float factor = grad[(g * q_rows + b) * p_rows + a] * quantiser.scale;
+      const QuantParams params = q_scales.at(g, b);
+      const auto zero = static_cast<float>(params.zero_point);
+      const float factor = grad[(g * q_rows + b) * p_rows + a] * params.scale;
       const Run other = q[(g * q_rows + b) * runs + run];
 #ifdef __CUDA_ARCH__
 #pragma unroll
 #endif
       for (int i = 0; i < kWidth; ++i) {
         const float entry = table[(other[i] & q_mask) << p_bits | (own[i] & p_mask)];
-        sums.items[i] += factor * (entry - quantiser.zero);
+        sums.items[i] += factor * (entry - zero);
       }
     }
     out[(part * p_rows + a) * runs + run] = sums;

@@ -23,20 +23,44 @@ struct Problem {
   }
 };
 
+// Where the range of each row goes: as it is, or as the QuantParams that fit it.
+struct RangeOutput {
+  Range* ranges = nullptr;
+  float* scales = nullptr;
+  int32_t* zero_points = nullptr;  // null for a symmetric format
+  CodeFormat format{};
+
+  AL_HOST_DEVICE void write(int64_t row, Range range) const {
+    if (ranges) {
+      ranges[row] = range;
+      return;
+    }
+    const QuantParams params = QuantParams::fit(range, format, zero_points != nullptr);
+    scales[row] = params.scale;
+    if (zero_points) zero_points[row] = params.zero_point;
+  }
+
+  RangeOutput from(int64_t row) const {
+    const auto skip = [row](auto* data) { return data ? data + row : nullptr; };
+    return {skip(ranges), skip(scales), skip(zero_points), format};
+  }
+};
+
 // The least and greatest finite value, widened to hold 0, of each row of a dense matrix.
 // Its sizes alone may pass 2^31, and a row may be empty.
 struct RangeProblem {
   const void* values;
   Dtype dtype;
   int64_t rows, length;
-  Range* out;
+  RangeOutput out;
+  int parts = 1;  // A GPU cuts a long row into so many, and writes them to out[row][part].
 };
 
 // One byte for each part of an encoding, set when that part met NaN or Inf. Every byte is written,
 // so nothing has to clear them first.
 constexpr int kFlagBytes = 2048;
 
-// Lays a source out as Codes. Real values with ranges are quantised, and the padding takes the
+// Lays a source out as Codes. Real values with scales are quantised, and the padding takes the
 // zero point. Anything else is rounded or copied, and the padding takes zero bits.
 struct EncodeProblem {
   Source source;

@@ -18,34 +18,61 @@ struct Range {
   float lo, hi;
 };
 
-// Ranges by group and image. Both strides are zero when one range serves the whole tensor.
-struct Ranges {
-  const Range* data = nullptr;
+// value = scale * (code - zero_point)
+struct QuantParams {
+  float scale = 1;
+  int32_t zero_point = 0;
+
+  // Spreads a range, widened to hold 0, over the codes. A NaN in the range reaches the scale.
+  AL_HOST_DEVICE static QuantParams fit(Range range, CodeFormat format, bool is_asymmetric) {
+    constexpr float kSmallestNormal = 0x1p-126F;
+    const float below = range.lo > 0 ? 0 : -range.lo, above = range.hi < 0 ? 0 : range.hi;
+    const float magnitude = (format.is_signed && below > above) || below != below ? below : above;
+    const auto steps = static_cast<float>(format.highest() - (is_asymmetric ? format.lowest() : 0));
+    float scale = (is_asymmetric ? above + below : magnitude) / steps;
+    if (scale < kSmallestNormal) scale = kSmallestNormal;
+    if (!is_asymmetric) return {scale, 0};
+    const float above_lowest = is_finite(scale) ? lesser(rintf(below / scale), steps) : 0;
+    return {scale, format.lowest() + static_cast<int32_t>(above_lowest)};
+  }
+};
+
+// An operand's QuantParams by group and image. Both strides are zero when one serves all of it.
+struct Scales {
+  const float* data = nullptr;           // null when the operand is not scaled
+  const int32_t* zero_points = nullptr;  // null when all are zero
   int64_t group_stride = 0, image_stride = 0;
 
-  AL_HOST_DEVICE const Range* at(int64_t group, int64_t image) const {
-    return data + group * group_stride + image * image_stride;
+  AL_HOST_DEVICE int64_t index(int64_t group, int64_t image) const {
+    return group * group_stride + image * image_stride;
+  }
+
+  AL_HOST_DEVICE QuantParams at(int64_t group, int64_t image) const {
+    const int64_t i = index(group, image);
+    return {data[i], zero_points ? zero_points[i] : 0};
+  }
+
+  // Those of the part of the operand that starts at this group and image.
+  AL_HOST_DEVICE Scales from(int64_t group, int64_t image) const {
+    const int64_t i = index(group, image);
+    return {data ? data + i : nullptr, zero_points ? zero_points + i : nullptr, group_stride,
+            image_stride};
   }
 };
 
 struct Quantiser {
   float scale;
-  float zero = 0, lowest, highest;  // whole numbers
+  float zero, lowest, highest;  // whole numbers
 
-  // A NaN in the range reaches the scale, and so every output that uses it.
-  AL_HOST_DEVICE Quantiser(Range range, CodeFormat format)
-      : lowest(static_cast<float>(format.lowest())), highest(static_cast<float>(format.highest())) {
-    constexpr float kSmallestNormal = 0x1p-126F;
-    const float below = range.lo > 0 ? 0 : -range.lo, above = range.hi < 0 ? 0 : range.hi;
-    const float magnitude = below > above || below != below ? below : above;
-    scale = (format.is_signed ? magnitude : above + below) / highest;
-    if (scale < kSmallestNormal) scale = kSmallestNormal;
-    const bool is_usable = is_finite(scale);
-    if (!format.is_signed && is_usable && below > 0) zero = lesser(rintf(below / scale), highest);
-
+  // A scale of NaN or Inf still gives codes in range. It reaches the outputs in the epilogue.
+  AL_HOST_DEVICE Quantiser(QuantParams params, CodeFormat format)
+      : scale(params.scale),
+        zero(static_cast<float>(params.zero_point)),
+        lowest(static_cast<float>(format.lowest())),
+        highest(static_cast<float>(format.highest())) {
     // A power of two changes no quotient, and keeps divide() clear of overflow and underflow.
     boost_ = scale < 0x1p-60F ? 0x1p64F : scale > 0x1p60F ? 0x1p-64F : 1;
-    divisor_ = is_usable ? scale * boost_ : 1;
+    divisor_ = is_finite(scale) ? scale * boost_ : 1;
     reciprocal_ = 1 / divisor_;
   }
 

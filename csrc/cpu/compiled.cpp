@@ -2,8 +2,9 @@
 
 #include <dlfcn.h>
 
-#include "cpu/functions.h"
+#include "cpu/blocks.h"
 #include "multiplier/compiled.h"
+#include "multiplier/functor.h"
 
 namespace approx::cpu {
 namespace {
@@ -24,6 +25,9 @@ CompiledFunctions<Library>& libraries() {
   return loaded;
 }
 
+// The reduce and tiled kernels' inner loops for a C model. A call into its library for each product
+// would cost more than the product, so these pass whole arrays of decoded operands.
+//
 // Base is IntegerOperands or FloatOperands.
 template <class Base>
 struct Compiled : Base {
@@ -34,16 +38,16 @@ struct Compiled : Base {
   Library library;
 
   template <int kRole>
-  void decode(const FunctionBlock::Lines& lines, int line, int first, int count, Operand* out,
+  void decode(const Block::Rows& rows, int row, int first, int count, Operand* out,
               int64_t stride = 1) const {
-    const Code* codes = lines.line<Code>(line) + first;
+    const Code* codes = rows.row<Code>(row) + first;
     for (int k = 0; k < count; ++k) {
       out[k * stride] = kRole == kX ? Base::decode_x(codes[k]) : Base::decode_w(codes[k]);
     }
   }
 
   // Sums run in a fixed number of lanes, so that their order is the same on every machine.
-  static void reduce(const void* erased, const FunctionBlock& block) {
+  static void reduce(const void* erased, const Block& block) {
     constexpr int kChunk = 256, kLanes = 16;
     const auto& self = *static_cast<const Compiled*>(erased);
     alignas(64) Operand x[kChunk], w[kChunk];
@@ -69,7 +73,7 @@ struct Compiled : Base {
 
   // With kSwapped, the rows are the weights.
   template <bool kSwapped>
-  static void tiled(const void* erased, const FunctionBlock& block) {
+  static void tiled(const void* erased, const Block& block) {
     const auto& self = *static_cast<const Compiled*>(erased);
     const auto add = kSwapped ? self.library.w_held : self.library.x_held;
     alignas(64) Operand rows[kTiledRows][kTiledDepth], columns[kTiledDepth * kTiledLanes];
@@ -88,13 +92,14 @@ struct Compiled : Base {
       }
     }
   }
-
-  void run(const Gemm& gemm, const Plan& plan) const {
-    FunctionLoop loop = reduce;
-    if (plan.kernel == Kernel::Tiled) loop = plan.swapped ? tiled<true> : tiled<false>;
-    run_function(gemm, plan, loop, this);
-  }
 };
+
+template <class Visitor>
+void visit_compiled(const Spec& spec, const Visitor& visitor) {
+  const Library library = libraries().find(spec, 0);
+  if (spec.is_float()) return visitor(Compiled<FloatOperands>{{}, library});
+  visitor(Compiled<IntegerOperands>{IntegerOperands(spec.x, spec.w), library});
+}
 
 }  // namespace
 
@@ -120,11 +125,18 @@ void call_compiled(const Spec& spec, const void* x, const void* w, int64_t count
   libraries().find(spec, 0).pairs(x, w, count, products);
 }
 
-void multiply_compiled(const Gemm& gemm, const Plan& plan) {
-  const Spec& spec = gemm.multiplier.spec;
-  const Library library = libraries().find(spec, 0);
-  if (spec.is_float()) return Compiled<FloatOperands>{{}, library}.run(gemm, plan);
-  Compiled<IntegerOperands>{IntegerOperands(spec.x, spec.w), library}.run(gemm, plan);
+void reduce_compiled(const Gemm& gemm) {
+  visit_compiled(gemm.multiplier.spec, [&]<class Model>(const Model& model) {
+    for_each_block<typename Model::Sum>(gemm, kReduceBlocking, Model::reduce, &model);
+  });
+}
+
+void tiled_compiled(const Gemm& gemm, const TiledSettings& settings) {
+  visit_compiled(gemm.multiplier.spec, [&]<class Model>(const Model& model) {
+    const BlockLoop loop =
+        settings.swapped ? Model::template tiled<true> : Model::template tiled<false>;
+    for_each_block<typename Model::Sum>(gemm, kTiledBlocking, loop, &model);
+  });
 }
 
 }  // namespace approx::cpu

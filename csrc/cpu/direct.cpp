@@ -1,13 +1,13 @@
 // The direct kernel: one filter at a time slides over the pixels, which are read where they lie. It
 // serves depthwise convolutions and other groups too small to repay a panel.
-#include "cpu/functors.h"
 #include "cpu/tiles.h"
 #include "cpu/vectors.h"
+#include "multiplier/visit.h"
 
 namespace approx::cpu {
 namespace {
 
-// The table rows of so many weights stay in the first-level cache.
+// The table rows of so many weights stay in L1.
 constexpr int kSlab = 32;
 
 template <class Code>
@@ -26,7 +26,7 @@ void add_pixels(Functor functor, Filter<Code> filter, const Band& pixels, int fi
   }
   for (int k = 0; k < filter.depth; ++k) {
     for (int p = 0; p < kPixels; ++p) {
-      totals[p] += functor(windows[p][filter.offsets[k]], filter.weights[k]);
+      totals[p] += multiply_codes(functor, windows[p][filter.offsets[k]], filter.weights[k]);
       keep_scalar(totals[p]);
     }
   }
@@ -61,11 +61,12 @@ void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
 }  // namespace
 
 void direct(const Gemm& gemm) {
-  visit_functor<kW>(gemm, [&]<class Functor>(const Functor& functor) {
-    using Sum = typename Functor::Sum;
-    for_each_tile<Sum>(gemm, {kDirectTile.rows}, {kDirectTile.columns, 4},
-                       [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
-  });
+  visit_byte_table<kW>(
+      gemm.multiplier, gemm.has_int64_sums, [&]<class Functor>(const Functor& functor) {
+        using Sum = typename Functor::Sum;
+        for_each_tile<Sum>(gemm, {kDirectTile.rows}, {kDirectTile.columns, 4},
+                           [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
+      });
 }
 
 }  // namespace approx::cpu

@@ -54,9 +54,9 @@ class Converter {
         quantises_(problem.source.needs_quantising()) {}
 
   void select(int64_t group, int64_t image) {
-    if (!quantises_ || source_.ranges.at(group, image) == range_) return;
-    range_ = source_.ranges.at(group, image);
-    quantiser_ = Quantiser(*range_, source_.format);
+    if (!quantises_ || source_.scales.index(group, image) == selected_) return;
+    selected_ = source_.scales.index(group, image);
+    quantiser_ = Quantiser(source_.scales.at(group, image), source_.format);
   }
 
   // Fills `bytes` with the code of a real zero.
@@ -103,8 +103,8 @@ class Converter {
   const Routines& routines_;
   int code_bytes_;
   bool quantises_, all_finite_ = true;
-  const Range* range_ = nullptr;
-  Quantiser quantiser_{Range{0, 0}, CodeFormat{}};
+  int64_t selected_ = -1;  // the index of the quantiser's scale
+  Quantiser quantiser_{QuantParams{}, CodeFormat{}};
 };
 
 // Some consecutive padded pixels of one group, with the channels of one block.
@@ -131,8 +131,8 @@ class Encoder {
         pixel_bytes_(int64_t{problem.block} * problem.code_bytes) {
     const bool is_unpadded = source_.top == 0 && source_.left == 0 &&
                              problem.width == source_.x.size && problem.height <= source_.y.size;
-    const bool one_range = !problem.source.needs_quantising() || source_.ranges.image_stride == 0;
-    joins_images_ = is_unpadded && image_pixels_.value() == 1 && one_range;
+    const bool one_scale = !problem.source.needs_quantising() || source_.scales.image_stride == 0;
+    joins_images_ = is_unpadded && image_pixels_.value() == 1 && one_scale;
     joins_rows_ = is_unpadded && source_.y.stride == source_.x.size * source_.x.stride;
   }
 

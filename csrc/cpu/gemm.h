@@ -1,8 +1,11 @@
-// A problem as the four kernels take it.
+// A problem as the kernels take it.
 #pragma once
+
+#include <utility>
 
 #include "cpu/operand.h"
 #include "cpu/routines.h"
+#include "cpu/settings.h"
 
 namespace approx::cpu {
 
@@ -16,15 +19,22 @@ struct Gemm {
   int threads;
 
   int64_t depth() const { return rows.depth(); }
+
+  Gemm swapped(bool swap = true) const {
+    Gemm copy = *this;
+    if (swap) std::swap(copy.rows, copy.columns);
+    return copy;
+  }
 };
 
 // The rows are the activations.
-void reduce(const Gemm& gemm);
+void reduce(const Gemm& gemm, const ReduceSettings& settings);
 
 // The rows are the weights.
 void direct(const Gemm& gemm);
 
 // Either operand may be the rows.
+void tiled(const Gemm& gemm, const TiledSettings& settings);
 void panel(Gemm gemm);
 void factored(Gemm gemm);
 

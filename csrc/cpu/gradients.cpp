@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kTaskValues = 1 << 13;
 
-// Calls body(quantiser, first, last) for runs of elements that share a range.
+// Calls body(quantiser, first, last) for runs of elements that share a scale.
 template <class Body>
 void for_each_run(const ElementProblem& p, const Body& body) {
   const int64_t run = p.run();

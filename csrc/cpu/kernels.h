@@ -2,8 +2,9 @@
 #pragma once
 
 #include "core/gradients.h"
-#include "core/plan.h"
 #include "core/problem.h"
+#include "cpu/settings.h"
+#include "multiplier/multiplier.h"
 
 namespace approx::cpu {
 
@@ -16,10 +17,9 @@ void find_ranges(const RangeProblem& problem, Isa isa);
 void encode(const EncodeProblem& problem, Isa isa);
 void poison(const PoisonProblem& problem);
 
-// The codes are laid out as the plan asks, and `scratch` has plan.scratch_bytes, aligned to 64.
-// The problem is never swapped beforehand.
-void multiply(const Problem& problem, const Multiplier& multiplier, const Plan& plan,
-              void* scratch);
+// The codes are unpadded, with their channels last. Sums are made tile by tile where they are used,
+// so no kernel needs scratch memory.
+void multiply(const Problem& problem, const Multiplier& multiplier, const Settings& settings);
 
 void dequantise(const DequantiseProblem& problem, Isa isa);
 void mask(const MaskProblem& problem);

@@ -20,7 +20,7 @@ void find_ranges(const RangeProblem& problem, Isa isa) {
     const int64_t batch = ceil_div(kTaskValues, length + 1);
     return parallel_for(ceil_div(rows, batch), threads, [&](int64_t task) {
       for (int64_t row = task * batch; row < lesser(rows, (task + 1) * batch); ++row) {
-        problem.out[row] = range_of(row, 0, length);
+        problem.out.write(row, range_of(row, 0, length));
       }
     });
   }
@@ -37,7 +37,7 @@ void find_ranges(const RangeProblem& problem, Isa isa) {
     for (int64_t i = row * parts; i < (row + 1) * parts; ++i) {
       range = {lesser(range.lo, found[i].lo), greater(range.hi, found[i].hi)};
     }
-    problem.out[row] = range;
+    problem.out.write(row, range);
   }
 }
 

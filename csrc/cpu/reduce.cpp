@@ -1,89 +1,93 @@
-// The reduce kernel: each output is a sum along K, with nothing prepared. It serves a few rows.
-#include "cpu/functors.h"
-#include "cpu/tiles.h"
+// The reduce kernel: each output is a dot product along K, with nothing prepared. It serves a few
+// rows, and every multiplier. The rows are the activations.
+#include "cpu/blocks.h"
+#include "cpu/compiled.h"
 #include "cpu/vectors.h"
+#include "multiplier/visit.h"
 
 namespace approx::cpu {
 namespace {
 
-// Floats are summed in a fixed number of lanes and then by a tree, so that the loop vectorises and
-// the order of the additions is the same on every machine.
-template <class Functor, class Code = typename Functor::Code, class Sum = typename Functor::Sum>
-Sum sum_in_lanes(const Functor& functor, const Code* x, const Code* w, int depth) {
+// Sums run in a fixed number of lanes and then a tree, so that the loop vectorises and the order of
+// the additions is the same on every machine.
+template <class Functor>
+void vector_loop(const void* erased, const Block& block) {
+  using Code = typename Functor::Code;
+  using Sum = typename Functor::Sum;
   constexpr int kLanes = 16;
-  Sum lanes[kLanes] = {};
-  int k = 0;
-  for (; k + kLanes <= depth; k += kLanes) {
+  const Functor functor = *static_cast<const Functor*>(erased);
+  for (int r = 0; r < block.rows.count; ++r) {
+    for (int c = 0; c < block.columns.count; ++c) {
+      const Code *x = block.rows.row<Code>(r), *w = block.columns.row<Code>(c);
+      Sum lanes[kLanes] = {};
+      int left = block.depth;
+      for (; left >= kLanes; left -= kLanes, x += kLanes, w += kLanes) {
 #pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += functor(x[k + lane], w[k + lane]);
+        for (int i = 0; i < kLanes; ++i) lanes[i] += multiply_codes(functor, x[i], w[i]);
+      }
+#pragma GCC unroll 1
+      for (int i = 0; i < left; ++i) lanes[i] += multiply_codes(functor, x[i], w[i]);
+      for (int half = kLanes / 2; half > 0; half /= 2) {
+        for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+      }
+      static_cast<Sum*>(block.sums)[r * block.stride + c] += lanes[0];
+    }
   }
-  for (int lane = 0; k + lane < depth; ++lane) lanes[lane] += functor(x[k + lane], w[k + lane]);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-  }
-  return lanes[0];
 }
 
-// Several columns share each code of the row, and so the row of the table that it selects.
 template <int kColumns, class Functor, class Code, class Sum>
 void add_columns(Functor functor, const Code* x, const Code* w, int64_t stride, int depth,
                  Sum* sums) {
   Sum totals[kColumns] = {};
   for (int k = 0; k < depth; ++k) {
     for (int c = 0; c < kColumns; ++c) {
-      totals[c] += functor(x[k], w[c * stride + k]);
+      totals[c] += multiply_codes(functor, x[k], w[c * stride + k]);
       keep_scalar(totals[c]);
     }
   }
   for (int c = 0; c < kColumns; ++c) sums[c] += totals[c];
 }
 
-template <class Functor, class Sum = typename Functor::Sum>
-void sum_tile(const Functor& functor, const Tile<Sum>& tile) {
-  using Code = typename Functor::Code;
-  constexpr bool kIsFloat = SumTraits<Sum>::kIsFloat;
-  // Floats stream best in long runs. The table rows of 32 codes stay in the first-level cache while
-  // all the columns pass.
-  constexpr int kSlab = kIsFloat ? 2048 : 32;
-  thread_local Buffer<uint8_t> x_buffer, w_buffer;
-  const int rows = tile.rows.count(), columns = tile.columns.count();
-  const int64_t depth = tile.rows.operand().depth();
-  const int64_t line_bytes = tile.rows.copy_stride(kSlab);
-  uint8_t* x_copy = x_buffer.reserve(rows * line_bytes);
-  uint8_t* w_copy = w_buffer.reserve(columns * line_bytes);
-
-  for (int64_t k = 0; k < depth; k += kSlab) {
-    const auto count = static_cast<int>(lesser<int64_t>(kSlab, depth - k));
-    const Slab xs = tile.rows.view(0, rows, k, count, x_copy);
-    const Slab ws = kIsFloat ? tile.columns.view(0, columns, k, count, w_copy)
-                             : tile.columns.copy(0, columns, k, count, w_copy);
-    const auto* w = reinterpret_cast<const Code*>(ws.codes);
-    const int64_t stride = ws.stride / int64_t{sizeof(Code)};
-    for (int r = 0; r < rows; ++r) {
-      const auto* x = reinterpret_cast<const Code*>(xs.codes + r * xs.stride);
-      Sum* sums = tile.sums + r * tile.stride;
-      int c = 0;
-      if constexpr (kIsFloat) {
-        for (; c < columns; ++c) sums[c] += sum_in_lanes(functor, x, w + c * stride, count);
-      } else {
-        for (; c + 4 <= columns; c += 4) {
-          add_columns<4>(functor, x, w + c * stride, stride, count, sums + c);
-        }
-        for (; c < columns; ++c) add_columns<1>(functor, x, w + c * stride, 0, count, sums + c);
-      }
+// Look-ups in an 8-bit table gain nothing from vectors, and are bound by the cache instead. Here
+// four columns share each activation code, and so the row of the table that it selects.
+template <class Functor>
+void lookup_loop(const void* erased, const Block& block) {
+  const Functor functor = *static_cast<const Functor*>(erased);
+  const Block::Rows weights = block.columns;
+  const int depth = block.depth;
+  for (int r = 0; r < block.rows.count; ++r) {
+    const auto* x = block.rows.row<uint8_t>(r);
+    auto* sums = static_cast<typename Functor::Sum*>(block.sums) + r * block.stride;
+    int c = 0;
+    for (; c + 4 <= weights.count; c += 4) {
+      add_columns<4>(functor, x, weights.row<uint8_t>(c), weights.stride, depth, sums + c);
+    }
+    for (; c < weights.count; ++c) {
+      add_columns<1>(functor, x, weights.row<uint8_t>(c), 0, depth, sums + c);
     }
   }
 }
 
+// The table rows of 32 codes stay in L1 while all the columns pass.
+constexpr Blocking kLookupBlocking{{kReduceTile.rows}, {kReduceTile.columns, 4}, 32, true};
+
 }  // namespace
 
-void reduce(const Gemm& gemm) {
-  visit_functor<kX>(gemm, [&]<class Functor>(const Functor& functor) {
+void reduce(const Gemm& gemm, const ReduceSettings& settings) {
+  const auto run = [&]<class Functor>(const Functor& functor) {
     using Sum = typename Functor::Sum;
-    const Extent columns{SumTraits<Sum>::kIsFloat ? 16 : kReduceTile.columns, 4};
-    for_each_tile<Sum>(gemm, {kReduceTile.rows}, columns,
-                       [&](const Tile<Sum>& tile) { sum_tile(functor, tile); });
-  });
+    if constexpr (sizeof(typename Functor::Code) == 1) {
+      for_each_block<Sum>(gemm, kLookupBlocking, lookup_loop<Functor>, &functor);
+    } else {
+      const BlockLoop loop = compiled_for<vector_loop<Functor>>(settings.isa);
+      for_each_block<Sum>(gemm, kReduceBlocking, loop, &functor);
+    }
+  };
+  const Spec& spec = gemm.multiplier.spec;
+  if (spec.is_compiled()) return reduce_compiled(gemm);
+  if (spec.is_function()) return visit_function(gemm.multiplier, run);
+  if (spec.is_float()) return visit_exact_product(gemm.epilogue.dtype, run);
+  visit_byte_table<kX>(gemm.multiplier, gemm.has_int64_sums, run);
 }
 
 }  // namespace approx::cpu

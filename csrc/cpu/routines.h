@@ -4,8 +4,9 @@
 // never pick a wide copy of an inline function for a processor that lacks its instructions.
 #pragma once
 
-#include "core/plan.h"
+#include "core/device.h"
 #include "cpu/row_params.h"
+#include "multiplier/multiplier.h"
 
 namespace approx::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/epilogue.h"
-#include "core/plan_cpu.h"
+#include "cpu/settings.h"
 
 namespace approx::cpu {
 
@@ -21,15 +21,15 @@ struct RowParamArrays {
   }
 
   // Rows first to first + count of a side, without their RowSums. Neighbours mostly share a
-  // range, and then its divisions are done once.
+  // scale, and then differ only in their index.
   void fill(const OperandParams& side, int group, int first, int count) {
-    const bool one_range = side.ranges.data == nullptr || side.ranges.image_stride == 0;
+    const bool one_scale = side.scales.data == nullptr || side.scales.image_stride == 0;
     const int pixels = side.per_image.value();
     const int64_t stride = side.stride();
     for (int i = 0; i < count;) {
       const RowParams<Sum> line = side.params<Sum>(group, first + i, RowSums{});
       int alike = pixels - side.per_image.divide(first + i).remainder;
-      if (pixels == 1 && one_range) alike = count;
+      if (pixels == 1 && one_scale) alike = count;
       alike = side.bias ? 1 : lesser(alike, count - i);
       for (int j = 0; j < alike; ++j) index[i + j] = line.index + j * stride;
       for (const int end = i + alike; i < end; ++i) {

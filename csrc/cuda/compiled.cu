@@ -1,15 +1,13 @@
 #include <memory>
 
 #include "cuda/compiled.h"
-#include "cuda/functions.h"
 #include "cuda/launch.cuh"
 #include "multiplier/compiled.h"
-#include "multiplier/functor.h"
 
 namespace approx::cuda {
 namespace {
 
-enum KernelIndex : uint8_t { kWarmUp, kReduce, kDirect, kTiled64, kTiled128, kKernelCount };
+constexpr size_t kKernelCount = static_cast<size_t>(CompiledKernel::Tiled128) + 1;
 
 struct Library {
   std::shared_ptr<const std::string> image;  // The driver loads each kernel on its first launch.
@@ -51,26 +49,16 @@ Library open(const std::string& image, const std::vector<std::string>& names) {
 
 void load_compiled(const Spec& spec, const std::string& image,
                    const std::vector<std::string>& names) {
-  if (names.size() != (spec.is_float() ? kKernelCount : kTiled128)) {
+  if (names.size() != (spec.is_float() ? kKernelCount : kKernelCount - 1)) {
     throw std::invalid_argument("expected a name for each kernel of a C model");
   }
-  const int device = current_device();
-  libraries().add(spec, device, open(image, names));
-  launch_erased({"C model's first call", 1, 1}, libraries().find(spec, device).kernels[kWarmUp],
+  libraries().add(spec, current_device(), open(image, names));
+  launch_erased({"C model's first call", 1, 1}, find_compiled(spec, CompiledKernel::WarmUp),
                 nullptr);
 }
 
-void multiply_compiled(const Problem& problem, const Spec& spec, const Plan& plan, void* scratch) {
-  const KernelIndex index = plan.kernel == Kernel::Reduce   ? kReduce
-                            : plan.kernel == Kernel::Direct ? kDirect
-                            : plan.tile == 128              ? kTiled128
-                                                            : kTiled64;
-  const void* kernel = libraries().find(spec, current_device()).kernels[index];
-  // The compiled functor adds no members to its base.
-  const FloatOperands floats{};
-  const IntegerOperands integers(spec.x, spec.w);
-  if (spec.is_float()) return run_function(problem, plan, scratch, kernel, &floats);
-  run_function(problem, plan, scratch, kernel, &integers);
+const void* find_compiled(const Spec& spec, CompiledKernel kernel) {
+  return libraries().find(spec, current_device()).kernels[static_cast<size_t>(kernel)];
 }
 
 }  // namespace approx::cuda

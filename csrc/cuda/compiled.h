@@ -1,20 +1,22 @@
-// Runs a user's C function in the kernels that NVRTC has compiled around it.
+// The kernels that NVRTC has compiled around a user's C function.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "core/plan.h"
-#include "core/problem.h"
+#include "multiplier/spec.h"
 
 namespace approx::cuda {
 
+// Only a function on floats has Tiled128.
+enum class CompiledKernel : uint8_t { WarmUp, Reduce, Direct, Tiled64, Tiled128 };
+
 // Loads a cubin or PTX for the current device, and queues its warm-up kernel. `names` are those of
-// the kernels: warm-up, reduce, direct, tiled by 64, and for floats tiled by 128.
+// the kernels, in the order of CompiledKernel.
 void load_compiled(const Spec& spec, const std::string& image,
                    const std::vector<std::string>& names);
 
-// Runs a multiplier whose Spec is_compiled().
-void multiply_compiled(const Problem& problem, const Spec& spec, const Plan& plan, void* scratch);
+// The kernel on the current device, in a form that cudaLaunchKernel takes.
+const void* find_compiled(const Spec& spec, CompiledKernel kernel);
 
 }  // namespace approx::cuda

@@ -35,7 +35,7 @@ __device__ void apply(const MaskProblem&, const Quantiser& quantiser,
   }
 }
 
-// Covers elements [begin, end): whole vectors, each within one range.
+// Covers elements [begin, end): whole vectors, each within one scale.
 template <class Pass, class Value, class Out, int kCount>
 __global__ __launch_bounds__(kThreads) void elements_kernel(Pass p, int64_t begin, int64_t end) {
   using Values = Vector<Value, kCount>;
@@ -48,13 +48,13 @@ __global__ __launch_bounds__(kThreads) void elements_kernel(Pass p, int64_t begi
     if (at < end) values[i] = Values::load(static_cast<const Value*>(p.values) + at);
   }
 
-  const bool has_one_range = p.run() == p.count;
-  Quantiser quantiser(*p.ranges.data, p.format);
+  const bool has_one_scale = p.run() == p.count;
+  Quantiser quantiser(p.scales.at(0, 0), p.format);
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     const int64_t at = first + i * kStep;
     if (at >= end) return;
-    if (!has_one_range) quantiser = p.quantiser_at(at);
+    if (!has_one_scale) quantiser = p.quantiser_at(at);
     apply(p, quantiser, values[i], static_cast<Out*>(p.out) + at);
   }
 }

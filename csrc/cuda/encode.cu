@@ -31,7 +31,7 @@ struct Quantise {
   Quantiser quantiser;
 
   __device__ Quantise(const Source& source, int group, int image)
-      : quantiser(*source.ranges.at(group, image), source.format) {}
+      : quantiser(source.scales.at(group, image), source.format) {}
 
   template <class Value>
   __device__ int operator()(Value value, bool& is_poisoned) const {
@@ -73,7 +73,7 @@ __device__ Vector<Value, kCount> load_channels(const Source& source, int64_t pix
 template <class Convert, class Value, class Code, int kCount, bool kScatters>
 __global__ __launch_bounds__(kThreads) void encode_kernel(EncodeProblem p, Items items) {
   const Source& source = p.source;
-  const bool has_one_range = source.ranges.group_stride == 0 && source.ranges.image_stride == 0;
+  const bool has_one_scale = source.scales.group_stride == 0 && source.scales.image_stride == 0;
   const int pixels = p.pixels();
   Convert convert(source, 0, 0);
   bool is_poisoned = false;
@@ -90,7 +90,7 @@ __global__ __launch_bounds__(kThreads) void encode_kernel(EncodeProblem p, Items
 
     const auto values =
         load_channels<Value, kCount>(source, source.locate(group, image, y, x), channel);
-    if (!has_one_range) convert = Convert(source, group, image);
+    if (!has_one_scale) convert = Convert(source, group, image);
     Vector<Code, kCount> codes;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) codes[i] = static_cast<Code>(convert(values[i], is_poisoned));
@@ -148,7 +148,7 @@ EncodeProblem with_merged_planes(EncodeProblem p) {
   Source& s = p.source;
   const bool is_regular =
       s.channel.size == 1 || s.group.stride == s.channel.size * s.channel.stride;
-  if (p.block != 1 || s.group.size == 1 || s.ranges.group_stride != 0 || !is_regular) return p;
+  if (p.block != 1 || s.group.size == 1 || s.scales.group_stride != 0 || !is_regular) return p;
   s.channel = {s.group.size * s.channel.size, s.group.stride / s.channel.size};
   s.group = {};
   p.padded_channels = static_cast<int>(s.channel.size);

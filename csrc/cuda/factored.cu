@@ -276,10 +276,12 @@ auto launcher(int width) {
 
 }  // namespace
 
-void factored(const Stage& stage, const Terms& terms, const void* expanded, const Plan& plan) {
-  const auto by_width = plan.wgmma ? (plan.tile == 128 ? launcher<Wgmma, 128> : launcher<Wgmma, 64>)
-                                   : (plan.tile == 128 ? launcher<Mma, 128> : launcher<Mma, 64>);
-  by_width(terms.passes.width)(stage, terms, expanded, plan.splits);
+void factored(const Stage& stage, const Terms& terms, const void* expanded,
+              const FactoredSettings& settings) {
+  const bool is_128 = settings.tile_columns == 128;
+  const auto by_width = settings.wgmma ? (is_128 ? launcher<Wgmma, 128> : launcher<Wgmma, 64>)
+                                       : (is_128 ? launcher<Mma, 128> : launcher<Mma, 64>);
+  by_width(terms.passes.width)(stage, terms, expanded, settings.splits);
 }
 
 }  // namespace approx::cuda

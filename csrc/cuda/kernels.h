@@ -2,9 +2,11 @@
 // the current device and returns without waiting.
 #pragma once
 
+#include "core/device.h"
 #include "core/gradients.h"
-#include "core/plan.h"
 #include "core/problem.h"
+#include "core/shape.h"
+#include "cuda/settings.h"
 
 namespace approx::cuda {
 
@@ -13,13 +15,15 @@ void* torch_stream(int device);
 
 Device describe(int device);
 
+// The parts that long rows should be cut into, so that few rows still fill a GPU.
+int range_parts(int64_t rows, int64_t length);
 void find_ranges(const RangeProblem& problem);
 void encode(const EncodeProblem& problem);
 void poison(const PoisonProblem& problem);
 
-// The codes are laid out as the plan asks, and `scratch` has plan.scratch_bytes.
+// The codes are laid out as the settings' Plan asks, and `scratch` has its scratch_bytes.
 void multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
-              const Plan& plan, const Device& device, void* scratch);
+              const Settings& settings, const Device& device, void* scratch);
 
 void dequantise(const DequantiseProblem& problem);
 void mask(const MaskProblem& problem);

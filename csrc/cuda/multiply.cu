@@ -1,8 +1,7 @@
-// Runs a plan as a sequence of launches.
-#include "cuda/compiled.h"
-#include "cuda/functions.h"
+// Runs a kernel's settings as a sequence of launches.
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
+#include "cuda/scratch.h"
 #include "cuda/stages.h"
 
 namespace approx::cuda {
@@ -20,17 +19,17 @@ Epilogue partial_epilogue(const Problem& p, void* buffer, bool has_int64_sums) {
   return partial;
 }
 
-// Hands out the stages of a product. Where they accumulate, the first one writes its sums if it is
+// Hands out the stages of a GEMM. Where they accumulate, the first one writes its sums if it is
 // alone on each output, and otherwise the output is cleared for it.
 class Stages {
  public:
-  Stages(const Problem& problem, const Plan& plan) : problem_(problem), swapped_(plan.swapped) {}
+  Stages(const Problem& problem, bool swapped) : problem_(problem), swapped_(swapped) {}
 
   Stage next(int splits, int64_t weight = 1) {
     if (is_first_ && splits > 1) clear_output();
     const Stage stage{swapped_ ? problem_.swapped() : problem_, !is_first_ || splits > 1, weight};
     is_first_ = false;
-    // What belongs to the lines is added once.
+    // The constant and the RowSums are added by the first stage alone.
     problem_.epilogue.rows.constant = 0;
     problem_.epilogue.rows.sums = problem_.epilogue.columns.sums = nullptr;
     return stage;
@@ -50,18 +49,6 @@ class Stages {
   bool swapped_, is_first_ = true;
 };
 
-void run_factors(Stages& stages, const FactorData& data, const FactorSpec& spec, const Plan& plan,
-                 int steps, void* expanded) {
-  const int rows = plan.swapped ? kW : kX, per_round = ceil_div(steps, plan.rounds);
-  const auto words = [&](int side) { return reinterpret_cast<const uint32_t*>(data.terms[side]); };
-  for (int first = 0; first < steps; first += per_round) {
-    const int count = lesser(per_round, steps - first);
-    const Stage stage = stages.next(plan.splits);
-    expand(stage, {words(1 - rows), Passes(spec.terms), first, count}, plan.tile, expanded);
-    factored(stage, {words(rows), Passes(spec.terms), first, count}, expanded, plan);
-  }
-}
-
 // The panel kernel reads the rows' codes in blocks, and the factored kernel with channels last.
 Codes in_blocks(const Problem& p, void* buffer) {
   Source source{.data = p.x.data, .dtype = Dtype::Int8};
@@ -72,71 +59,124 @@ Codes in_blocks(const Problem& p, void* buffer) {
   return {buffer, int64_t{p.x.pixels} * p.padded_channels, p.x.pixels, kPanelChunk};
 }
 
-}  // namespace
+// One call operator for each kernel's settings.
+struct Runner {
+  const Problem& problem;
+  const Shape& shape;
+  const Multiplier& multiplier;
+  const Device& device;
+  void* memory;
 
-void multiply(const Problem& whole, const Shape& shape, const Multiplier& multiplier,
-              const Plan& plan, const Device& device, void* memory) {
-  const Spec& spec = multiplier.spec;
-  if (spec.is_compiled()) return multiply_compiled(whole, spec, plan, memory);
-  if (spec.is_function()) {
-    if (spec.is_float()) return multiply_floats(whole, multiplier, plan);
-    return multiply_integers(whole, multiplier, plan, memory);
-  }
-  if (spec.is_float()) return reduce({whole}, nullptr, plan, device);
-  if (plan.kernel == Kernel::Direct) return direct(whole, multiplier, shape.has_int64_sums);
-
-  const TableData& table = multiplier.table();
-  const Scratch scratch(shape, spec, plan);
-  const auto at = [&](int64_t offset) -> void* { return static_cast<char*>(memory) + offset; };
-  const FactorSpec* factors = factors_of(plan, spec);
-  const FactorData& factor_data = plan.residual ? table.residual_factors : table.factors;
-  const bool reads_planes = !factors && (plan.kernel == Kernel::Panel || plan.shared_table);
-
-  Problem problem = whole;
-  if (reads_planes) problem.epilogue.rows.constant = spec.table.base * problem.depth();
-  if (scratch.row_sums || scratch.column_sums) {
-    const auto request = [&](OperandParams& side, bool wanted, int64_t offset, bool has_offsets,
-                             int operand) {
-      auto* sums = static_cast<RowSums*>(wanted ? at(offset) : nullptr);
-      side.sums = sums;
-      return SumsRequest{sums, has_offsets ? factor_data.offsets[operand] : nullptr};
-    };
-    row_sums(whole,
-             request(problem.epilogue.rows, scratch.row_sums, scratch.row_sums_at,
-                     factors && factors->has_x_offset, kX),
-             request(problem.epilogue.columns, scratch.column_sums, scratch.column_sums_at,
-                     factors && factors->has_w_offset, kW));
+  void operator()(const ReduceSettings& s) const {
+    if (spec().family != Family::Table) return reduce(functor_stage(), multiplier, s);
+    const Scratch scratch(shape, spec(), s);
+    run_stages(scratch, false, nullptr, s.shared_table ? spec().table.base : 0,
+               [&](Stages& stages) {
+                 if (!s.shared_table) return reduce(stages.next(1), multiplier, s);
+                 for (int plane = 0; plane < spec().table.planes; ++plane) {
+                   reduce_plane(stages.next(1, plane_weight(plane)), table().planes[kX][plane][0],
+                                s, device);
+                 }
+               });
   }
 
-  Problem summed = problem;
-  if (scratch.has_partial()) {
-    summed.epilogue = partial_epilogue(problem, at(scratch.partial_at), shape.has_int64_sums);
+  void operator()(const DirectSettings& /*settings*/) const {
+    if (spec().is_function()) return direct(functor_stage(), multiplier);
+    direct_table(problem, table(), shape.has_int64_sums);
   }
-  Stages stages(summed, plan);
-  const auto steps = static_cast<int>(factored_steps(shape));
-  const int by_column = plan.swapped ? kX : kW;
-  if (plan.kernel == Kernel::Factored) {
-    run_factors(stages, factor_data, *factors, plan, steps, at(scratch.expanded_at));
-  } else if (plan.residual) {
-    const Plan terms{
-        .swapped = plan.swapped, .wgmma = plan.wgmma, .tile = residual_tile(shape, plan)};
-    run_factors(stages, factor_data, *factors, terms, steps, at(scratch.expanded_at));
-    Stage stage = stages.next(plan.splits, spec.table.residual_step);
-    stage.x = in_blocks(stage, at(scratch.blocks_at));
-    panel(stage, table.residual[by_column], plan, device);
-  } else if (!reads_planes) {
-    reduce(stages.next(1), table.products[kX], plan, device);
-  } else {
-    for (int plane = 0; plane < spec.table.planes; ++plane) {
-      const Stage stage = stages.next(plan.splits, int64_t{1} << 16 * plane);
-      if (plan.kernel == Kernel::Panel) {
-        panel(stage, table.planes[by_column][plane], plan, device);
-      } else {
-        reduce(stage, table.planes[kX][plane], plan, device);
+
+  void operator()(const TiledSettings& s) const { tiled(functor_stage(), multiplier, s); }
+
+  void operator()(const FactoredSettings& s) const {
+    const Scratch scratch(shape, spec(), s);
+    run_stages(scratch, s.swapped, &table().factors, 0,
+               [&](Stages& stages) { run_terms(stages, scratch, table().factors, s); });
+  }
+
+  void operator()(const PanelSettings& s) const {
+    run_stages({shape, spec(), s}, s.swapped, nullptr, spec().table.base, [&](Stages& stages) {
+      for (int plane = 0; plane < spec().table.planes; ++plane) {
+        panel(stages.next(s.splits, plane_weight(plane)),
+              table().planes[column_operand(s.swapped)][plane][0], s, device);
       }
+    });
+  }
+
+  void operator()(const ResidualSettings& s) const {
+    const Scratch scratch(shape, spec(), s);
+    run_stages(scratch, s.panel.swapped, &table().residual_factors, 0, [&](Stages& stages) {
+      run_terms(stages, scratch, table().residual_factors, s.factored);
+      Stage stage = stages.next(s.panel.splits, spec().table.residual_step);
+      stage.x = in_blocks(stage, at(scratch.repacked_at));
+      panel(stage, table().residual[column_operand(s.panel.swapped)][0], s.panel, device);
+    });
+  }
+
+ private:
+  static int column_operand(bool swapped) { return swapped ? kX : kW; }
+  static int64_t plane_weight(int plane) { return int64_t{1} << 16 * plane; }
+
+  const Spec& spec() const { return multiplier.spec; }
+  const TableData& table() const { return multiplier.table(); }
+  void* at(int64_t offset) const { return static_cast<char*>(memory) + offset; }
+
+  // Anything but an 8-bit table runs in a single stage.
+  Stage functor_stage() const {
+    return {spec().is_float() ? problem : with_code_sums(problem, static_cast<RowSums*>(memory))};
+  }
+
+  // Runs a table's main kernels between the row sums and the finishing pass, where the scratch
+  // layout has those. `base` is what the kernels leave out of every product.
+  template <class MainKernels>
+  void run_stages(const Scratch& scratch, bool swapped, const FactorData* factors, int64_t base,
+                  const MainKernels& main_kernels) const {
+    Problem whole = problem;
+    whole.epilogue.rows.constant = base * problem.depth();
+    if (scratch.row_sums || scratch.column_sums) {
+      const auto request = [&](OperandParams& params, bool wanted, int64_t offset, bool has_offsets,
+                               int operand) {
+        auto* sums = static_cast<RowSums*>(wanted ? at(offset) : nullptr);
+        params.sums = sums;
+        return SumsRequest{sums, has_offsets ? factors->offsets[operand] : nullptr};
+      };
+      row_sums(problem,
+               request(whole.epilogue.rows, scratch.row_sums, scratch.row_sums_at,
+                       scratch.factors.has_x_offset, kX),
+               request(whole.epilogue.columns, scratch.column_sums, scratch.column_sums_at,
+                       scratch.factors.has_w_offset, kW));
+    }
+
+    Problem summed = whole;
+    if (scratch.has_partial) {
+      summed.epilogue = partial_epilogue(whole, at(scratch.partial_at), shape.has_int64_sums);
+    }
+    Stages stages(summed, swapped);
+    main_kernels(stages);
+    if (scratch.has_partial) finish(whole, summed.epilogue);
+  }
+
+  void run_terms(Stages& stages, const Scratch& scratch, const FactorData& data,
+                 const FactoredSettings& s) const {
+    const auto steps = static_cast<int>(factored_steps(shape));
+    const int columns = column_operand(s.swapped), per_round = ceil_div(steps, s.rounds);
+    void* expanded = at(scratch.expanded_at);
+    for (int first = 0; first < steps; first += per_round) {
+      const auto terms = [&](int operand) {
+        return Terms{reinterpret_cast<const uint32_t*>(data.terms[operand]),
+                     Passes(scratch.factors.terms), first, lesser(per_round, steps - first)};
+      };
+      const Stage stage = stages.next(s.splits);
+      expand(stage, terms(columns), s.tile_columns, expanded);
+      factored(stage, terms(1 - columns), expanded, s);
     }
   }
-  if (scratch.has_partial()) finish(problem, summed.epilogue);
+};
+
+}  // namespace
+
+void multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
+              const Settings& settings, const Device& device, void* scratch) {
+  std::visit(Runner{problem, shape, multiplier, device, scratch}, settings);
 }
 
 }  // namespace approx::cuda

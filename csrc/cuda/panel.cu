@@ -220,29 +220,36 @@ __global__ __launch_bounds__(kPanelThreads,
 }
 
 template <class Entries>
-void launch_panel(const Stage& p, const void* table, const Plan& plan, const Device& device) {
+void launch_panel(const Stage& p, const void* table, const PanelSettings& settings,
+                  const Device& device) {
   const int chunks_per_tap = ceil_div(p.channels, kPanelChunk);
   const int chunks = p.window.taps * chunks_per_tap;
   const PanelGrid grid{.table = table,
                        .chunks_per_tap = chunks_per_tap,
-                       .tile_rows = plan.tile,
-                       .row_tiles = ceil_div(p.rows, plan.tile),
+                       .tile_rows = settings.tile_rows,
+                       .row_tiles = ceil_div(p.rows, settings.tile_rows),
                        .column_tiles = ceil_div(p.columns, panel_columns(Entries::kBytes)),
-                       .chunks_per_split = ceil_div(chunks, plan.splits)};
+                       .chunks_per_split = ceil_div(chunks, settings.splits)};
   const int tiles = p.groups * grid.row_tiles * grid.column_tiles;
-  const dim3 blocks(plan.splits > 1 ? tiles : lesser(tiles, device.processors),
+  const dim3 blocks(settings.splits > 1 ? tiles : lesser(tiles, device.processors),
                     ceil_div(chunks, grid.chunks_per_split));
   const int bytes =
-      panel_bytes(Entries::kBytes) + (plan.shared_table ? table_bytes(Entries::kBytes) : 0);
+      panel_bytes(Entries::kBytes) + (settings.shared_table ? table_bytes(Entries::kBytes) : 0);
   launch({"panel kernel", blocks, kPanelThreads, bytes},
-         plan.shared_table ? panel_kernel<Entries, true> : panel_kernel<Entries, false>, p, grid);
+         settings.shared_table ? panel_kernel<Entries, true> : panel_kernel<Entries, false>, p,
+         grid);
 }
 
 }  // namespace
 
-void panel(const Stage& stage, const void* table, const Plan& plan, const Device& device) {
-  (plan.residual ? launch_panel<ByteEntries> : launch_panel<ShortEntries>)(stage, table, plan,
-                                                                           device);
+void panel(const Stage& stage, const uint16_t* table, const PanelSettings& settings,
+           const Device& device) {
+  launch_panel<ShortEntries>(stage, table, settings, device);
+}
+
+void panel(const Stage& stage, const uint8_t* table, const PanelSettings& settings,
+           const Device& device) {
+  launch_panel<ByteEntries>(stage, table, settings, device);
 }
 
 }  // namespace approx::cuda

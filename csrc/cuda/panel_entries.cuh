@@ -5,7 +5,7 @@
 // that the lanes of a load fall on different banks.
 #pragma once
 
-#include "core/plan_cuda.h"
+#include "cuda/settings.h"
 #include "cuda/vector.cuh"
 
 namespace approx::cuda {

@@ -19,7 +19,7 @@ struct Extremes {
   }
 };
 
-// gridDim.y blocks share a row, and then meet in an output that was cleared.
+// blockIdx.y is the part of a row.
 template <class Value>
 __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
   constexpr int kCount = 16 / sizeof(Value);
@@ -48,13 +48,7 @@ __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
       for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) {
         ends = {max(ends.x, by_warp[warp].x), max(ends.y, by_warp[warp].y)};
       }
-      auto* out = reinterpret_cast<uint2*>(p.out + row);
-      if (gridDim.y == 1) {
-        *out = ends;
-      } else {
-        atomicMax(&out->x, ends.x);
-        atomicMax(&out->y, ends.y);
-      }
+      p.out.write(row * gridDim.y + blockIdx.y, bit_cast<Range>(ends));
     }
     __syncthreads();
   }
@@ -62,12 +56,14 @@ __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
 
 }  // namespace
 
-void find_ranges(const RangeProblem& p) {
+int range_parts(int64_t rows, int64_t length) {
   constexpr int64_t kValuesPerBlock = kThreads * 64;
-  const int64_t room = greater<int64_t>(kMostBlocks / 2 / p.rows, 1);
-  const auto shares = static_cast<unsigned>(lesser(room, p.length / kValuesPerBlock + 1));
-  if (shares > 1) clear(p.out, p.rows * sizeof(Range));
-  const dim3 blocks(static_cast<unsigned>(lesser<int64_t>(p.rows, 8 * kMostBlocks)), shares);
+  const int64_t room = greater<int64_t>(kMostBlocks / 2 / rows, 1);
+  return static_cast<int>(lesser(room, length / kValuesPerBlock + 1));
+}
+
+void find_ranges(const RangeProblem& p) {
+  const dim3 blocks(static_cast<unsigned>(lesser<int64_t>(p.rows, 8 * kMostBlocks)), p.parts);
   const auto kernel = p.dtype == Dtype::Float32   ? ranges_kernel<float>
                       : p.dtype == Dtype::Float16 ? ranges_kernel<Float16>
                                                   : ranges_kernel<BFloat16>;

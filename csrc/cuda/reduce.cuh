@@ -1,32 +1,38 @@
-// The reduce kernel: out[m][n] = bias[n] + sum over k of multiply(x[m][k], w[n][k]).
+// The reduce kernel: out[m][n] = bias[n] + sum over k of functor(x[m][k], w[n][k]).
 //
 // A team of warps walks K for one output. It sums within each warp by shuffles, and across the
 // warps by a tree in shared memory. It reads the weights once, which is the limit for a few rows.
 #pragma once
 
+#include "cuda/shared_table.cuh"
 #include "cuda/store.cuh"
 #include "cuda/vector.cuh"
+#include "multiplier/functor.h"
 
 namespace approx::cuda {
 
 struct ReduceGrid {
   Divisor rows, columns, vectors_per_tap;
-  int team;  // warps, a power of two
+  int team;  // ReduceSettings::warps_per_output
 };
 
-// `Multiply` names its Code, its Sum, and the Partial that holds the sum of one vector's products.
-template <class Multiply>
-__device__ __forceinline__ typename Multiply::Sum walk(const Stage& p, const ReduceGrid& grid,
-                                                       const Multiply& multiply, int group, int row,
-                                                       int column, int lane) {
-  using Code = typename Multiply::Code;
+// A shared table leaves room for only one block on a multiprocessor, which must then be large.
+template <bool kSharesTable>
+constexpr int kReduceThreads = kSharesTable ? 1024 : 256;
+
+// One lane's share of a dot product.
+template <class Functor>
+__device__ __forceinline__ typename Functor::Sum lane_sum(const Stage& p, const ReduceGrid& grid,
+                                                          const Functor& functor, int group,
+                                                          int row, int column, int lane) {
+  using Code = typename Functor::Code;
   constexpr int kCount = 16 / sizeof(Code), kInFlight = 4;
   using Codes = Packed<Code>;
   const Code* x = p.x.of_group<Code>(group) + p.window.first_pixel(row) * p.padded_channels;
   const Code* w = p.w.of_group<Code>(group) + column * p.padded_depth();
   const int vectors = p.padded_depth() / kCount, lanes = grid.team * kWarp;
 
-  typename Multiply::Sum sum = 0;
+  typename Functor::Sum sum = 0;
   for (int first = lane; first < vectors; first += kInFlight * lanes) {
     Codes xs[kInFlight], ws[kInFlight];
     int counts[kInFlight];
@@ -42,14 +48,14 @@ __device__ __forceinline__ typename Multiply::Sum walk(const Stage& p, const Red
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      typename Multiply::Partial partial = 0;
+      decltype(multiply_codes(functor, Code{}, Code{})) partial = 0;
       if (counts[i] >= kCount) {
 #pragma unroll
-        for (int j = 0; j < kCount; ++j) partial += multiply(xs[i][j], ws[i][j]);
+        for (int j = 0; j < kCount; ++j) partial += multiply_codes(functor, xs[i][j], ws[i][j]);
       } else if (counts[i] > 0) {
 #pragma unroll
         for (int j = 0; j < kCount - 1; ++j) {
-          if (j < counts[i]) partial += multiply(xs[i][j], ws[i][j]);
+          if (j < counts[i]) partial += multiply_codes(functor, xs[i][j], ws[i][j]);
         }
       }
       sum += partial;
@@ -58,10 +64,15 @@ __device__ __forceinline__ typename Multiply::Sum walk(const Stage& p, const Red
   return sum;
 }
 
-template <class Multiply>
-__device__ __forceinline__ void reduce_outputs(const Stage& p, const ReduceGrid& grid,
-                                               const Multiply& multiply) {
-  using Sum = typename Multiply::Sum;
+template <class Functor, bool kSharesTable = false>
+__global__ __launch_bounds__(kReduceThreads<kSharesTable>) void reduce_kernel(
+    const __grid_constant__ Stage p, const __grid_constant__ ReduceGrid grid, Functor functor) {
+  if constexpr (kSharesTable) {
+    extern __shared__ uint4 shared_table[];
+    share_table<kReduceThreads<true>>(functor, shared_table);
+    __syncthreads();
+  }
+  using Sum = typename Functor::Sum;
   __shared__ Sum tree[kWarp];
   const int warp = threadIdx.x / kWarp, rank = warp % grid.team,
             teams = blockDim.x / kWarp / grid.team;
@@ -73,8 +84,8 @@ __device__ __forceinline__ void reduce_outputs(const Stage& p, const ReduceGrid&
     const int output = first + warp / grid.team;
     const auto [rest, row] = grid.rows.divide(min(output, outputs - 1));
     const auto [group, column] = grid.columns.divide(rest);
-    Sum sum =
-        warp_sum(walk(p, grid, multiply, group, row, column, rank * kWarp + threadIdx.x % kWarp));
+    Sum sum = warp_sum(
+        lane_sum(p, grid, functor, group, row, column, rank * kWarp + threadIdx.x % kWarp));
 
     // Each level reads only the upper half of the level before, which nothing writes again.
     for (int half = grid.team / 2; half > 0; half /= 2) {

@@ -1,7 +1,8 @@
 // The host wrappers of the kernels that multiply() puts together.
 #pragma once
 
-#include "core/plan_cuda.h"
+#include "core/device.h"
+#include "cuda/settings.h"
 #include "cuda/stage.h"
 
 namespace approx::cuda {
@@ -13,14 +14,29 @@ struct SumsRequest {
 
 void row_sums(const Problem& problem, SumsRequest rows, SumsRequest columns);
 
-// `table` is TableData::products[kX], a plane in the same form if the plan shares it, or null for
-// exact floats.
-void reduce(const Stage& stage, const void* table, const Plan& plan, const Device& device);
+// The same for 16-bit codes, whose sums only zero points need. Returns the problem with its
+// epilogue pointing at them. `out` has room for every row and column that needs a sum.
+Problem with_code_sums(const Problem& problem, RowSums* out);
 
-void direct(const Problem& problem, const Multiplier& multiplier, bool has_int64_sums);
+// For every multiplier.
+void reduce(const Stage& stage, const Multiplier& multiplier, const ReduceSettings& settings);
 
-// `table` is indexed [column's code][row's code]: a plane, or a residual if the plan has one.
-void panel(const Stage& stage, const void* table, const Plan& plan, const Device& device);
+// For one of TableData::planes[kX], which it copies to shared memory.
+void reduce_plane(const Stage& stage, const uint16_t* plane, const ReduceSettings& settings,
+                  const Device& device);
+
+// For a multiplier whose Spec is_function().
+void tiled(const Stage& stage, const Multiplier& multiplier, const TiledSettings& settings);
+void direct(const Stage& stage, const Multiplier& multiplier);
+
+// For an 8-bit table. It sums the codes for zero points by itself.
+void direct_table(const Problem& problem, const TableData& table, bool has_int64_sums);
+
+// `table` is indexed [column's code][row's code]: a plane of 16-bit entries, or an 8-bit residual.
+void panel(const Stage& stage, const uint16_t* table, const PanelSettings& settings,
+           const Device& device);
+void panel(const Stage& stage, const uint8_t* table, const PanelSettings& settings,
+           const Device& device);
 
 // The steps [first, first + count) of K, for one side of some factors.
 struct Terms {
@@ -30,9 +46,10 @@ struct Terms {
 };
 
 // Writes the terms of the columns' codes in the order in which factored() reads them.
-void expand(const Problem& problem, const Terms& terms, int tile, void* expanded);
+void expand(const Problem& problem, const Terms& terms, int tile_columns, void* expanded);
 
-void factored(const Stage& stage, const Terms& terms, const void* expanded, const Plan& plan);
+void factored(const Stage& stage, const Terms& terms, const void* expanded,
+              const FactoredSettings& settings);
 
 // Takes sums that were added up in `partial` through the problem's own epilogue.
 void finish(const Problem& problem, const Epilogue& partial);

@@ -5,8 +5,8 @@
 // Stages of columns arrive through a ring of kSlots buffers.
 #pragma once
 
-#include "core/plan_cuda.h"
 #include "cuda/copies.cuh"
+#include "cuda/settings.h"
 #include "cuda/vector.cuh"
 
 namespace approx::cuda {

@@ -5,11 +5,14 @@
 // channels.
 #pragma once
 
+#include "cuda/shared_table.cuh"
 #include "cuda/store.cuh"
 #include "cuda/vector.cuh"
 #include "multiplier/functor.h"
 
 namespace approx::cuda {
+
+constexpr int kTiledThreads = 256;
 
 struct TiledGrid {
   Divisor row_tiles, column_tiles, channels;
@@ -22,6 +25,7 @@ class Tiled {
   using Sum = typename Functor::Sum;
 
   static constexpr int kSide = 16, kThreads = kSide * kSide;
+  static_assert(kThreads == kTiledThreads);
   static constexpr int kOwn = kTile / kSide;  // rows, and columns, of a thread
   static constexpr int kRun = 16 / sizeof(Operand);
   // A thread fetches one k of kFetches rows and as many columns.
@@ -157,5 +161,18 @@ class Tiled {
     }
   }
 };
+
+// kTile is TiledSettings::tile_size.
+template <class Functor, int kTile>
+__global__ __launch_bounds__(kTiledThreads,
+                             2) void tiled_kernel(const __grid_constant__ Stage stage,
+                                                  const __grid_constant__ TiledGrid grid,
+                                                  Functor functor) {
+  if constexpr (requires { Functor::kTableBytes; }) {
+    __shared__ uint4 table[Functor::kTableBytes / 16];
+    share_table<kTiledThreads>(functor, table);  // The tile's first barrier makes it visible.
+  }
+  Tiled<Functor, kTile>::run(stage, grid, functor);
+}
 
 }  // namespace approx::cuda

@@ -1,6 +1,8 @@
 // The built-in floating-point multipliers. docs/floats.md states their results.
 #pragma once
 
+#include <type_traits>
+
 #include "core/dtype.h"
 #include "core/float_format.h"
 #include "multiplier/functor.h"
@@ -89,9 +91,17 @@ struct MantissaTable {
   }
 };
 
-// The format has cut the operands' mantissas, and what is left is multiplied in float32.
-struct MantissaProduct : FloatOperands {
-  AL_HOST_DEVICE float operator()(float x, float w) const { return rounded_product(x, w); }
+// The IEEE product, in float32 or for doubles in float64. As ExactProduct<float> it also serves
+// Family::MantissaProduct, whose only error is the rounding of its operands.
+template <class Real>
+struct ExactProduct {
+  using Code = Real;
+  using Sum = std::conditional_t<std::is_same_v<Real, double>, double, float>;
+  using Operand = Sum;
+
+  AL_HOST_DEVICE Operand decode_x(Code code) const { return static_cast<Operand>(code); }
+  AL_HOST_DEVICE Operand decode_w(Code code) const { return static_cast<Operand>(code); }
+  AL_HOST_DEVICE Sum operator()(Operand x, Operand w) const { return x * w; }
 };
 
 }  // namespace approx

@@ -1,24 +1,30 @@
-// Multipliers that have no 8-bit table run as functors. One definition serves every kernel, on both
-// devices: cuda/function_kernels.cuh and cpu/function_loops.h instantiate it.
+// The functor contract: how a kernel asks any multiplier for one scalar product. The reduce, direct
+// and tiled kernels of both devices are templates over it.
 //
 // A functor is trivially copyable, and has:
 //
-//   Code      what the encode pass writes: uint16_t, the bit pattern of an int16 or a uint16, or
-//             float, a value that is already rounded to the multiplier's format
-//   Sum       int64_t or float, to match
-//   Operand   a decoded code: 4 bytes, or a struct of two fields of 4 bytes
+//   Code      an element of an encoded operand: an integer's bit pattern (uint8_t or uint16_t), or
+//             a float that is already rounded to the multiplier's format
+//   Sum       the accumulator: int64_t, uint32_t where the sum is known to fit, float or double
+//   Operand   a decoded code; the tiled kernels need 4 bytes, or two fields of 4 bytes each
 //
 //   Operand decode_x(Code) const       work on one operand alone, which a tile does only once
 //   Operand decode_w(Code) const
 //   Sum operator()(Operand x, Operand w) const
 //
-// It sees only codes that the operands hold. The GPU's tiled kernel also uses these, if present:
+// The product may have a narrower type than Sum, if that type holds a sum of 16 products. A functor
+// sees only codes that the operands hold, never padding channels.
 //
-//   const uint8_t* table               is copied to shared memory
-//   static constexpr int kTableBytes   its size, up to 16 KiB
+// A GPU kernel may copy a functor's table to shared memory, if the functor has:
 //
-//   static bool in_fast_range(Code)          while all codes so far are, add_fast stands in for the
-//   sum Sum add_fast(Operand x, Operand w, Sum sum) const
+//   const Entry* table
+//   static constexpr int kTableBytes   up to 16 KiB for the tiled kernel
+//
+// The GPU's tiled kernel calls add_fast in place of `sum + product` until it meets a code that is
+// not in_fast_range, if the functor has:
+//
+//   static bool in_fast_range(Code)
+//   Sum add_fast(Operand x, Operand w, Sum sum) const
 #pragma once
 
 #include "core/quantiser.h"
@@ -51,9 +57,8 @@ struct FloatOperands {
 };
 
 template <class Functor>
-AL_HOST_DEVICE typename Functor::Sum multiply_codes(const Functor& functor,
-                                                    typename Functor::Code x,
-                                                    typename Functor::Code w) {
+AL_HOST_DEVICE auto multiply_codes(const Functor& functor, typename Functor::Code x,
+                                   typename Functor::Code w) {
   return functor(functor.decode_x(x), functor.decode_w(w));
 }
 

@@ -1,11 +1,40 @@
-// The integer multipliers that have an operand of more than 8 bits.
+// The functors of the integer multipliers.
 #pragma once
+
+#include <type_traits>
 
 #include "multiplier/formulas.h"
 #include "multiplier/functor.h"
+#include "multiplier/multiplier.h"
 
 namespace approx {
 
+// A table of up to 8 x 8 bits, in one of TableData's forms. Operand kMajor selects the table's row,
+// so a loop in which its code stays the same reads within one row.
+template <class Entry, class Accumulator, int kMajor = kX>
+struct ByteTable {
+  using Code = uint8_t;
+  using Sum = Accumulator;
+  using Operand = uint8_t;
+  using Product = std::conditional_t<sizeof(Entry) == 2, int32_t, Sum>;
+
+  static constexpr int kTableBytes = kCodes * kCodes * sizeof(Entry);
+
+  const Entry* table;
+
+  AL_HOST_DEVICE Operand decode_x(Code code) const { return code; }
+  AL_HOST_DEVICE Operand decode_w(Code code) const { return code; }
+  AL_HOST_DEVICE Product operator()(Operand x, Operand w) const {
+    const Operand row = kMajor == kX ? x : w, column = kMajor == kX ? w : x;
+#ifdef __CUDA_ARCH__  // Addresses have 64 bits, but a GPU's registers only 32.
+    return static_cast<Product>(table[row * kCodes + column]);
+#else
+    return static_cast<Product>((table + row * kCodes)[column]);
+#endif
+  }
+};
+
+// A table with an operand of more than 8 bits.
 struct WideTable : IntegerOperands {
   const int32_t* products;  // [x][w], by bit pattern
   int x_bits, w_bits;

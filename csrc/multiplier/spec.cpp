@@ -118,6 +118,13 @@ int64_t Spec::data_bytes() const {
   return family == Family::Table ? sizeof(TableData) : 0;
 }
 
+bool needs_int64_sums(const Spec& spec, int64_t depth, bool has_zero_points) {
+  if (spec.is_float()) return false;
+  // The zero-point terms of one product never pass the largest exact product of unsigned codes.
+  const int64_t zero_terms = has_zero_points ? int64_t{1} << (spec.x.bits + spec.w.bits) : 0;
+  return spec.largest + zero_terms > INT32_MAX / std::max<int64_t>(depth, 1);
+}
+
 Spec formula_spec(const Formula& formula) {
   Spec spec{.family = Family::Formula,
             .x = formula.x_format,

@@ -4,13 +4,15 @@
 #include <cstdint>
 #include <string>
 
+#include "core/dtype.h"
 #include "core/float_format.h"
 #include "core/quantiser.h"
 #include "multiplier/formulas.h"
 
 namespace approx {
 
-// All after ExactFloat run as functors (functor.h): the integer ones, then those on floats.
+// Those after ExactFloat are functions, which run through their functor (functor.h) alone. The ones
+// on integers come first, and then those on floats.
 enum class Family : uint8_t {
   Table,
   ExactFloat,
@@ -73,10 +75,17 @@ struct Spec {
     return family == Family::CompiledInteger || family == Family::CompiledFloat;
   }
   int function_code_bytes() const { return is_float() ? 4 : 2; }
+  // Exact floats keep the dtype of their tensors.
+  int code_bytes(Dtype dtype) const {
+    return is_function() ? function_code_bytes() : is_float() ? size_of(dtype) : 1;
+  }
   FloatFormat float_format() const;  // exists only for a functor on floats
   int64_t data_bytes() const;
   bool operator==(const Spec&) const = default;
 };
+
+// Whether a layer's or a raw sum of `depth` products may pass 32 bits.
+bool needs_int64_sums(const Spec& spec, int64_t depth, bool has_zero_points);
 
 // The widths of a table's two operands add up to no more.
 constexpr int kMostWideTableBits = 24;

@@ -1,4 +1,4 @@
-// From a multiplier that has no 8-bit table to its functor.
+// From a multiplier to its functor. Each function here calls visitor(functor).
 #pragma once
 
 #include <stdexcept>
@@ -9,7 +9,6 @@
 
 namespace approx {
 
-// Both call visitor(functor).
 template <class Visitor>
 auto visit_integer_functor(const Multiplier& multiplier, const Visitor& visitor) {
   using enum FormulaKind;
@@ -38,7 +37,28 @@ auto visit_float_functor(const Multiplier& multiplier, const Visitor& visitor) {
   if (spec.family == Family::MantissaTable) {
     return visitor(MantissaTable{static_cast<const uint8_t*>(multiplier.data)});
   }
-  return visitor(MantissaProduct{});
+  return visitor(ExactProduct<float>{});
+}
+
+// For a Spec that is_function(), apart from a C model, which each device loads in its own way.
+template <class Visitor>
+void visit_function(const Multiplier& multiplier, const Visitor& visitor) {
+  if (multiplier.spec.is_float()) return visit_float_functor(multiplier, visitor);
+  visit_integer_functor(multiplier, visitor);
+}
+
+// For Family::ExactFloat, on operands of a floating-point dtype.
+template <class Visitor>
+void visit_exact_product(Dtype dtype, const Visitor& visitor) {
+  visit_float(dtype, [&](auto type) { visitor(ExactProduct<decltype(type)>{}); });
+}
+
+// For Family::Table.
+template <int kMajor, class Visitor>
+void visit_byte_table(const Multiplier& multiplier, bool has_int64_sums, const Visitor& visitor) {
+  const int32_t* table = multiplier.table().products[kMajor][0];
+  if (has_int64_sums) return visitor(ByteTable<int32_t, int64_t, kMajor>{table});
+  visitor(ByteTable<int32_t, uint32_t, kMajor>{table});
 }
 
 }  // namespace approx

@@ -67,6 +67,13 @@ Backend::Backend(const Tensor& tensor) {
   }
 }
 
+int Backend::range_parts(int64_t rows, int64_t length) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::range_parts(rows, length);
+  }
+  return 1;
+}
+
 void Backend::find_ranges(const RangeProblem& problem) const {
   if constexpr (kWithCuda) {
     if (device_.is_cuda) return cuda::find_ranges(problem);
@@ -91,9 +98,11 @@ void Backend::poison(const PoisonProblem& problem) const {
 void Backend::multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
                        const Plan& plan, void* scratch) const {
   if constexpr (kWithCuda) {
-    if (device_.is_cuda) return cuda::multiply(problem, shape, multiplier, plan, device_, scratch);
+    if (const auto* settings = std::get_if<cuda::Settings>(&plan.settings)) {
+      return cuda::multiply(problem, shape, multiplier, *settings, device_, scratch);
+    }
   }
-  cpu::multiply(problem, multiplier, plan, scratch);
+  cpu::multiply(problem, multiplier, std::get<cpu::Settings>(plan.settings));
 }
 
 void Backend::dequantise(const DequantiseProblem& problem) const {

@@ -4,9 +4,9 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "core/gradients.h"
-#include "core/plan.h"
 #include "core/problem.h"
 #include "ops/tensors.h"
+#include "plan/plan.h"
 
 namespace approx {
 
@@ -20,6 +20,7 @@ class Backend {
 
   const Device& device() const { return device_; }
 
+  int range_parts(int64_t rows, int64_t length) const;
   void find_ranges(const RangeProblem& problem) const;
   void encode(const EncodeProblem& problem) const;
   void poison(const PoisonProblem& problem) const;

@@ -16,9 +16,8 @@ void cut(Source& first, Source& second, Axis Source::* axis, int64_t count) {
   (first.*axis).size = count;
   (second.*axis).size -= count;
   second.data = advanced(second.data, second.dtype, count * (second.*axis).stride);
-  if (Ranges& ranges = second.ranges; ranges.data) {
-    ranges.data = axis == &Source::group ? ranges.at(count, 0) : ranges.at(0, count);
-  }
+  second.scales =
+      axis == &Source::group ? second.scales.from(count, 0) : second.scales.from(0, count);
 }
 
 // The larger part of a split, in whole tiles of the kernels where there are several.
@@ -73,14 +72,14 @@ Epilogue Contraction::epilogue() const {
                            .group_stride = out.group_stride,
                            .image_stride = out.image_stride,
                            .pixel_stride = out.pixel_stride,
-                           .ranges = x.ranges,
+                           .scales = x.scales,
                            .format = x.format,
                            .has_zero_point = x.has_zero_point(),
                            .depth = x.channel.size * w.y.size * w.x.size};
   const OperandParams columns{.count = static_cast<int>(w.image.size),
                               .per_image = 1,
                               .image_stride = out.column_stride,
-                              .ranges = w.ranges,
+                              .scales = w.scales,
                               .format = w.format,
                               .has_zero_point = w.has_zero_point(),
                               .bias = bias.data,
@@ -91,7 +90,7 @@ Epilogue Contraction::epilogue() const {
 
 void Contraction::skip_images(int64_t count) {
   skip(out, count * out.image_stride);
-  if (x.ranges.data) x.ranges.data = x.ranges.at(0, count);
+  x.scales = x.scales.from(0, count);
 }
 
 Contraction::Halves Contraction::split_groups() const {

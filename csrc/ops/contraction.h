@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "core/plan.h"
 #include "core/problem.h"
+#include "core/shape.h"
 #include "multiplier/multiplier.h"
 
 namespace approx {
@@ -53,7 +53,7 @@ struct Contraction {
   Window window() const;
   Epilogue epilogue() const;
 
-  // Moves the output and the input's ranges on by `count` images.
+  // Moves the output and the input's scales on by `count` images.
   void skip_images(int64_t count);
 
   // Two products that together are this one. There must be at least two of the thing to split.

@@ -4,8 +4,8 @@
 namespace approx::ops {
 namespace {
 
-void check_shapes(const Tensor& x, const Tensor& w, const Integers& window, int64_t groups) {
-  if (x.dim() != 4 || w.dim() != 4 || w.numel() == 0 || window.size() != 8) {
+void check_shapes(const Tensor& x, const Tensor& w, int64_t groups) {
+  if (x.dim() != 4 || w.dim() != 4 || w.numel() == 0) {
     reject("the input has shape ", shape_of(x), " and the weight ", shape_of(w),
            ", expected [B, C, H, W] and a non-empty [N, C / groups, kH, kW]; reshape them");
   }
@@ -46,27 +46,39 @@ void split(Axis whole, int64_t groups, Axis& group, Axis& within) {
 
 }  // namespace
 
-Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-              const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const std::string& spec, int64_t kernel, ScalarType dtype, const Integers& window,
-              int64_t groups, bool channels_last) {
-  Contraction p = start_contraction(x, x_range, w, w_range, data, spec, dtype);
+Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+              const OptionalTensor& w_zero_point, const std::string& w_format,
+              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+              int64_t kernel, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              const Integers& padding_before, const Integers& padding_after, int64_t groups,
+              bool channels_last) {
+  const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
+  const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
+  Contraction p = start_contraction(input, weight, data, spec, dtype);
   if (!is_float(p.out.dtype)) reject("a convolution gives real values, not ", name_of(dtype));
-  check_shapes(x, w, window, groups);
+  check_shapes(x, w, groups);
+  for (const Integers* pair : {&stride, &dilation, &padding_before, &padding_after}) {
+    if (pair->size() != 2)
+      reject("a stride, dilation or padding has ", pair->size(),
+             " numbers, expected (height, width)");
+  }
   const int64_t images = x.size(0), channels = w.size(0), columns = channels / groups;
 
   split(axis_of(x, 1), groups, p.x.group, p.x.channel);
   p.x.image = axis_of(x, 0);
   p.x.y = axis_of(x, 2);
   p.x.x = axis_of(x, 3);
-  p.x.top = window[4];
-  p.x.left = window[6];
+  p.x.top = padding_before[0];
+  p.x.left = padding_before[1];
   split(axis_of(w, 0), groups, p.w.group, p.w.image);
   p.w.channel = axis_of(w, 1);
   p.w.y = axis_of(w, 2);
   p.w.x = axis_of(w, 3);
-  p.height = window_axis(p.x.y, p.w.y.size, window[0], window[2], window[4], window[5]);
-  p.width = window_axis(p.x.x, p.w.x.size, window[1], window[3], window[6], window[7]);
+  p.height =
+      window_axis(p.x.y, p.w.y.size, stride[0], dilation[0], padding_before[0], padding_after[0]);
+  p.width =
+      window_axis(p.x.x, p.w.x.size, stride[1], dilation[1], padding_before[1], padding_after[1]);
 
   OptionalTensor bias_values = bias;
   p.bias = bias_of(bias_values, channels, x);
@@ -81,10 +93,8 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
   Tensor out = allocate(x, dtype, sizes, strides);
   if (images == 0) return out;
 
-  if (x_range && w_range) {
-    p.x.ranges = ranges_of(*x_range, "the input's range", 1, images, x);
-    p.w.ranges = ranges_of(*w_range, "the weight's range", groups, columns, x);
-  }
+  p.x.scales = input.scales(1, images);
+  p.w.scales = weight.scales(groups, columns);
   p.out = {out.mutable_data_ptr(), p.out.dtype, columns * column_stride, strides[0],
            column_stride,          pixel_stride};
   run(p, kernel_of(kernel), x);

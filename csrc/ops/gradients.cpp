@@ -4,32 +4,31 @@
 #include <bit>
 
 #include "ops/backend.h"
-#include "ops/ops.h"
+#include "ops/operands.h"
 
 namespace approx::ops {
 namespace {
 
-constexpr int kMostBits = 16, kMostTableBits = 8;
+constexpr int kMostTableBits = 8;
 
 enum class Output : uint8_t { Written, Updated };
 
 // Describes a pass over `values` into `out`, and hands it to run(backend, problem). Either tensor
-// is copied if the two do not share a dense layout in which the ranges can be found.
+// is copied if the two do not share a dense layout in which the scales can be found.
 template <class Run>
-void pass_over(Tensor out, Output use, const Tensor& values, const Tensor& range, int64_t bits,
-               bool is_signed, const Run& run) {
+void pass_over(Tensor out, Output use, const OperandArguments& operand, const Run& run) {
+  const Tensor& values = operand.values;
   check_same_device(out, "the output", values);
-  if (!std::ranges::equal(out.sizes(), values.sizes()) || bits < 2 || bits > kMostBits) {
-    reject("got shapes ", shape_of(out), " and ", shape_of(values), " and ", bits,
-           " bits, expected equal shapes and 2 to ", kMostBits, " bits");
+  if (!std::ranges::equal(out.sizes(), values.sizes())) {
+    reject("got shapes ", shape_of(out), " and ", shape_of(values), ", expected equal shapes");
   }
   const Dtype dtype = quantisable_dtype(values), out_dtype = quantisable_dtype(out);
   const Backend backend(values);
   if (out.numel() == 0) return;
 
+  const int64_t scale_count = operand.scale ? operand.scale->numel() : 0;
   int64_t dims = 0;
-  for (int64_t rows = 1; dims < out.dim() && rows < range.numel() / 2; ++dims)
-    rows *= out.size(dims);
+  for (int64_t rows = 1; dims < out.dim() && rows < scale_count; ++dims) rows *= out.size(dims);
   const int64_t outer = std::max<int64_t>(dims - 1, 0);
   const bool in_place = is_dense(out) && merged_axis(out, 0, outer);
   Tensor target = in_place ? out : allocate(out, out.scalar_type(), sizes_of(out));
@@ -47,15 +46,9 @@ void pass_over(Tensor out, Output use, const Tensor& values, const Tensor& range
                       {target.strides().data(), target.strides().size()});
     torch::stable::copy_(source, values);
   }
-  run(backend, ElementProblem{source.const_data_ptr(),
-                              target.mutable_data_ptr(),
-                              dtype,
-                              out_dtype,
-                              out.numel(),
-                              group,
-                              image,
-                              ranges_of(range, "the range", group.size, image.size, values),
-                              {static_cast<int>(bits), is_signed}});
+  run(backend, ElementProblem{source.const_data_ptr(), target.mutable_data_ptr(), dtype, out_dtype,
+                              out.numel(), group, image, operand.scales(group.size, image.size),
+                              format_of(operand.format)});
   if (!in_place) torch::stable::copy_(out, target);
 }
 
@@ -67,11 +60,11 @@ void check_floats(const Tensor& tensor, const char* name, int64_t dims, const Te
   }
 }
 
-int bits_of_side(const Tensor& table, int64_t dim) {
+int bits_of_side(const Tensor& table, int64_t dim, int most_bits = kMostTableBits) {
   const auto size = static_cast<uint64_t>(table.size(dim));
-  if (!std::has_single_bit(size) || size < 4 || size > 1U << kMostTableBits) {
+  if (!std::has_single_bit(size) || size < 4 || size > 1U << most_bits) {
     reject("the gradient table has shape ", shape_of(table), ", expected powers of two from 4 to ",
-           1 << kMostTableBits);
+           1 << most_bits);
   }
   return std::countr_zero(size);
 }
@@ -100,33 +93,37 @@ int64_t slices_for(int64_t items, int64_t rows) {
 
 }  // namespace
 
-void dequantize(const Tensor& out, const Tensor& values, const Tensor& range, int64_t bits,
-                bool is_signed, const OptionalTensor& map) {
-  pass_over(out, Output::Written, values, range, bits, is_signed,
+void dequantize(const Tensor& out, const Tensor& values, const Tensor& scale,
+                const OptionalTensor& zero_point, const std::string& format,
+                const OptionalTensor& map) {
+  pass_over(out, Output::Written, {"an operand", values, scale, zero_point, format},
             [&](const Backend& backend, const ElementProblem& elements) {
-              if (!map) return backend.dequantise({elements, nullptr});
+              if (!map) return backend.dequantise({elements, nullptr, 0});
               check_floats(*map, "the map", 1, values);
-              if (map->numel() != int64_t{1} << bits) {
-                reject("the map has ", map->numel(), " entries, expected ", 1 << bits);
+              const int bits = bits_of_side(*map, 0, 16);
+              if (bits < elements.format.bits) {
+                reject("the map has ", map->numel(), " entries, expected one for each code of ",
+                       format);
               }
               const Tensor entries = as_contiguous(*map);
-              backend.dequantise({elements, static_cast<const float*>(entries.const_data_ptr())});
+              backend.dequantise(
+                  {elements, static_cast<const float*>(entries.const_data_ptr()), 1 << bits});
             });
 }
 
-void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& range, int64_t bits,
-                  bool is_signed) {
+void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& scale,
+                  const OptionalTensor& zero_point, const std::string& format) {
   if (grad.scalar_type() != values.scalar_type()) {
     reject("the gradient is ", name_of(grad.scalar_type()), ", expected its operand's ",
            name_of(values.scalar_type()), "; convert it with .to()");
   }
   pass_over(
-      grad, Output::Updated, values, range, bits, is_signed,
+      grad, Output::Updated, {"an operand", values, scale, zero_point, format},
       [](const Backend& backend, const ElementProblem& elements) { backend.mask({elements}); });
 }
 
-Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_range,
-                       const Tensor& table) {
+Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_scale,
+                       const OptionalTensor& q_zero_point, const Tensor& table) {
   check_floats(grad, "the gradient", 3, grad);
   check_floats(table, "the gradient table", 2, grad);
   const int q_bits = bits_of_side(table, 0), p_bits = bits_of_side(table, 1);
@@ -156,8 +153,9 @@ Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, con
                    .q = static_cast<const LookupProblem::Run*>(other.const_data_ptr()),
                    .table = static_cast<const float*>(entries.const_data_ptr()),
                    .p_bits = p_bits,
-                   .q_format = {q_bits, q.scalar_type() == ScalarType::Char},
-                   .q_ranges = ranges_of(q_range, "the range", groups, q_rows, grad),
+                   .q_bits = q_bits,
+                   .q_scales = OperandArguments{"an operand", q, q_scale, q_zero_point, ""}.scales(
+                       groups, q_rows),
                    .out = static_cast<LookupProblem::Sums*>(out.mutable_data_ptr())});
   const int64_t first_dim[] = {0};
   return slices == 1 ? out

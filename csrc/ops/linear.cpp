@@ -47,10 +47,14 @@ void run_rows(Contraction product, const Tensor& x, int64_t first, Kernel kernel
 
 }  // namespace
 
-Tensor linear(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-              const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const std::string& spec, int64_t kernel, ScalarType dtype) {
-  Contraction product = start_contraction(x, x_range, w, w_range, data, spec, dtype);
+Tensor linear(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+              const OptionalTensor& w_zero_point, const std::string& w_format,
+              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+              int64_t kernel, ScalarType dtype) {
+  const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
+  const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
+  Contraction product = start_contraction(input, weight, data, spec, dtype);
   check_shapes(x, w);
   const int64_t first = w.dim() - 2, columns = w.size(-2);
   check_overflow(product, x.size(-1));
@@ -71,10 +75,8 @@ Tensor linear(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
   product.w.channel = axis_of(w, first + 1);
 
   const int64_t groups = product.x.group.size, images = out.numel() / groups / columns;
-  if (x_range && w_range) {
-    product.x.ranges = ranges_of(*x_range, "the input's range", groups, images, x);
-    product.w.ranges = ranges_of(*w_range, "the weight's range", groups, columns, x);
-  }
+  product.x.scales = input.scales(groups, images);
+  product.w.scales = weight.scales(groups, columns);
   product.out = {out.mutable_data_ptr(), product.out.dtype, images * columns, columns, 1, 0};
   run_rows(product, x, first, kernel_of(kernel));
   return out;

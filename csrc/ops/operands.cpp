@@ -1,5 +1,7 @@
 #include "ops/operands.h"
 
+#include <charconv>
+
 namespace approx::ops {
 namespace {
 
@@ -15,9 +17,18 @@ Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tens
   return {spec, bytes};
 }
 
-Source source_of(const Tensor& tensor, const char* name, const Spec& spec, CodeFormat format,
+Source source_of(const OperandArguments& operand, const Spec& spec, CodeFormat circuit,
                  bool is_scaled, bool may_hold_codes) {
+  const Tensor& tensor = operand.values;
+  const char* name = operand.name;
   check_readable(tensor, name);
+  if (operand.scale.has_value() != (is_scaled && !spec.is_float())) {
+    reject(name, operand.scale ? " takes no scale" : " needs a scale", " in this product");
+  }
+  const CodeFormat format = operand.format.empty() ? circuit : format_of(operand.format);
+  if (format.lowest() < circuit.lowest() || format.highest() > circuit.highest()) {
+    reject(name, " is in ", operand.format, ", whose codes do not fit the multiplier's");
+  }
   Source source;
   source.data = tensor.const_data_ptr();
   source.format = format;
@@ -41,6 +52,39 @@ Source source_of(const Tensor& tensor, const char* name, const Spec& spec, CodeF
 
 }  // namespace
 
+Scales OperandArguments::scales(int64_t groups, int64_t images) const {
+  if (!scale) return {};
+  const int64_t count = scale->numel();
+  const auto data_of = [&](const Tensor& tensor, const char* what, ScalarType type) {
+    check_same_device(tensor, what, values);
+    check_readable(tensor, what);
+    if (tensor.scalar_type() != type || !tensor.is_contiguous() || tensor.numel() != count ||
+        (count != 1 && count != groups * images)) {
+      reject(what, " of ", name, " is ", name_of(tensor.scalar_type()), " of shape ",
+             shape_of(tensor), ", expected contiguous ", name_of(type),
+             "; give one for the whole operand, or one for each of its ", groups * images, " rows");
+    }
+    return tensor.const_data_ptr();
+  };
+  return {.data = static_cast<const float*>(data_of(*scale, "the scale", ScalarType::Float)),
+          .zero_points = static_cast<const int32_t*>(
+              zero_point ? data_of(*zero_point, "the zero point", ScalarType::Int) : nullptr),
+          .group_stride = count == 1 || groups == 1 ? 0 : images,
+          .image_stride = count == 1 ? 0 : 1};
+}
+
+CodeFormat format_of(const std::string& name) {
+  CodeFormat format{.bits = 0, .is_signed = name.starts_with("int")};
+  const char* end = name.data() + name.size();
+  const bool is_named = format.is_signed || name.starts_with("uint");
+  if (!is_named ||
+      std::from_chars(name.data() + (format.is_signed ? 3 : 4), end, format.bits).ptr != end ||
+      format.bits < 2 || format.bits > 16) {
+    reject("the format is '", name, "', expected int2 to int16, or uint2 to uint16");
+  }
+  return format;
+}
+
 Kernel kernel_of(int64_t kernel) {
   if (kernel < 0 || kernel >= std::ssize(kKernelNames)) {
     reject("kernel is ", kernel, ", expected an index below ", std::size(kKernelNames));
@@ -48,9 +92,9 @@ Kernel kernel_of(int64_t kernel) {
   return static_cast<Kernel>(kernel);
 }
 
-Contraction start_contraction(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-                              const OptionalTensor& w_range, const Tensor& data,
-                              const std::string& spec, ScalarType dtype) {
+Contraction start_contraction(const OperandArguments& input, const OperandArguments& weight,
+                              const Tensor& data, const std::string& spec, ScalarType dtype) {
+  const Tensor &x = input.values, &w = weight.values;
   check_same_device(w, "the weight", x);
   Contraction product{};
   product.multiplier = multiplier_of(data, spec, x);
@@ -62,17 +106,14 @@ Contraction start_contraction(const Tensor& x, const OptionalTensor& x_range, co
            ", expected torch.int32 or torch.int64 for raw sums, or a floating-point type");
   }
   product.out.dtype = *out;
-  const bool is_scaled = is_float(*out), needs_ranges = is_scaled && !facts.is_float();
+  const bool is_scaled = is_float(*out);
   if (facts.is_float() && (!is_scaled || x.scalar_type() != dtype || w.scalar_type() != dtype)) {
     reject("a float multiplier needs one floating-point dtype, but the input is ",
            name_of(x.scalar_type()), ", the weight ", name_of(w.scalar_type()), " and the output ",
            name_of(dtype), "; convert them with .to()");
   }
-  if (x_range.has_value() != needs_ranges || w_range.has_value() != needs_ranges) {
-    reject("this product takes ", needs_ranges ? "a range for each operand" : "no ranges");
-  }
-  product.x = source_of(x, "the input", facts, facts.x, is_scaled, !is_scaled);
-  product.w = source_of(w, "the weight", facts, facts.w, is_scaled, true);
+  product.x = source_of(input, facts, facts.x, is_scaled, !is_scaled);
+  product.w = source_of(weight, facts, facts.w, is_scaled, true);
   return product;
 }
 

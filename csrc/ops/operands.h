@@ -1,18 +1,30 @@
-// The checks that linear layers and convolutions share.
+// From the operators' arguments to checked operands.
 #pragma once
 
+#include "core/kernel.h"
 #include "ops/contraction.h"
 #include "ops/ops.h"
 
 namespace approx::ops {
 
-Kernel kernel_of(int64_t kernel);
+// The four arguments that make an operand (see ops.h).
+struct OperandArguments {
+  const char* name;
+  const Tensor& values;
+  const OptionalTensor &scale, &zero_point;
+  const std::string& format;
 
-// A product with its multiplier, its sources' data and formats, and its output's dtype. The caller
-// adds the axes, ranges and bias.
-Contraction start_contraction(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-                              const OptionalTensor& w_range, const Tensor& data,
-                              const std::string& spec, ScalarType dtype);
+  // Checks that there is one scale, or one for each image of each group.
+  Scales scales(int64_t groups, int64_t images) const;
+};
+
+Kernel kernel_of(int64_t kernel);
+CodeFormat format_of(const std::string& name);
+
+// A contraction with its multiplier, its sources' data and formats, and its output's dtype. The
+// caller adds the axes, scales and bias.
+Contraction start_contraction(const OperandArguments& x, const OperandArguments& w,
+                              const Tensor& data, const std::string& spec, ScalarType dtype);
 
 // Checks a bias of `count` values and makes it contiguous.
 Bias bias_of(OptionalTensor& bias, int64_t count, const Tensor& input);

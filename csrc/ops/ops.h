@@ -9,43 +9,58 @@ namespace approx::ops {
 
 using Integers = std::vector<int64_t>;
 
-// In both products, `data` and `spec` are the multiplier. An integer `dtype` asks for the raw sums
-// of two tensors of codes. Otherwise an integer multiplier needs a range for each operand, which
-// holds real values, or codes that were made with that range.
+// An operator's schema has no structs, so an operand takes four arguments in a row:
+//
+//   values      real values, or codes that were made with the other three
+//   scale       float32: one, or one for each row. None for a float multiplier, and for raw sums.
+//   zero_point  int32, like the scale. None stands for zeros.
+//   format      of the codes, such as "int8" or "uint4". Empty stands for the multiplier's own.
+//
+// `data` and `spec` are the multiplier. An integer `dtype` asks for the raw sums of codes.
 
 // x[..., K] by w[N, K], or x[G, M, K] by w[G, N, K].
-Tensor linear(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-              const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const std::string& spec, int64_t kernel, ScalarType dtype);
+Tensor linear(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+              const OptionalTensor& w_zero_point, const std::string& w_format,
+              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+              int64_t kernel, ScalarType dtype);
 
-// x[B, C, H, W] by w[N, C / groups, kH, kW]. `window` is the stride and the dilation, each as
-// (y, x), then the zero padding as (top, bottom, left, right).
-Tensor conv2d(const Tensor& x, const OptionalTensor& x_range, const Tensor& w,
-              const OptionalTensor& w_range, const OptionalTensor& bias, const Tensor& data,
-              const std::string& spec, int64_t kernel, ScalarType dtype, const Integers& window,
-              int64_t groups, bool channels_last);
+// x[B, C, H, W] by w[N, C / groups, kH, kW]. The four lists are each (height, width).
+Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+              const OptionalTensor& w_zero_point, const std::string& w_format,
+              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+              int64_t kernel, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              const Integers& padding_before, const Integers& padding_after, int64_t groups,
+              bool channels_last);
 
 // A (low, high) pair for each index of the first `dims` dimensions: [1, 2] for none.
 Tensor ranges(const Tensor& values, int64_t dims);
 
-// The codes of weights [N, K] or [N, C, kH, kW], with channels last, as the products read them.
-// Above 8 bits they are bit patterns in int16, whatever their sign.
-Tensor quantize(const Tensor& values, const Tensor& range, int64_t bits, bool is_signed);
+// The scales that fit those ranges, followed by the zero points if the format is asymmetric.
+std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string& format,
+                           bool is_asymmetric);
 
-// The next two take one range, or one for each index of some leading dimensions. They make a single
+// The codes of weights [N, K] or [N, C, kH, kW], with channels last, as the kernels read them.
+// Above 8 bits they are bit patterns in int16, whatever their sign.
+Tensor quantize(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                const std::string& format);
+
+// The next two take one scale, or one for each index of some leading dimensions. They make a single
 // pass when both tensors have the same dense layout.
 
 // Writes scale * (map[code] - zero point) to `out`. Without a map, a code stands for itself.
-void dequantize(const Tensor& out, const Tensor& values, const Tensor& range, int64_t bits,
-                bool is_signed, const OptionalTensor& map);
+void dequantize(const Tensor& out, const Tensor& values, const Tensor& scale,
+                const OptionalTensor& zero_point, const std::string& format,
+                const OptionalTensor& map);
 
 // Zeroes `grad` where `values` clip.
-void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& range, int64_t bits,
-                  bool is_signed);
+void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& scale,
+                  const OptionalTensor& zero_point, const std::string& format);
 
 // The gradient of the codes p[G, A, K] from grad[G, B, A], the other operand's codes q[G, B, K] and
 // a gradient table [q, p]. LookupProblem gives the formula. K is a multiple of 16.
-Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_range,
-                       const Tensor& table);
+Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_scale,
+                       const OptionalTensor& q_zero_point, const Tensor& table);
 
 }  // namespace approx::ops

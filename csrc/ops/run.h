@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/backend.h"
-#include "ops/choice.h"
 #include "ops/contraction.h"
+#include "plan/choice.h"
 
 namespace approx {
 

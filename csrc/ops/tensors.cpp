@@ -174,18 +174,4 @@ Tensor as_contiguous(const Tensor& tensor) {
   return torch::stable::copy_(copy, tensor);
 }
 
-Ranges ranges_of(const Tensor& range, const char* name, int64_t groups, int64_t images,
-                 const Tensor& input) {
-  check_same_device(range, name, input);
-  const int64_t count = range.numel() / 2;
-  if (range.scalar_type() != ScalarType::Float || !range.is_contiguous() || range.dim() == 0 ||
-      range.size(-1) != 2 || (count != 1 && count != groups * images)) {
-    reject(name, " is ", name_of(range.scalar_type()), " of shape ", shape_of(range),
-           ", expected contiguous torch.float32 (low, high) pairs of shape [1, 2] or [",
-           groups * images, ", 2]");
-  }
-  const auto* data = static_cast<const Range*>(range.const_data_ptr());
-  return count == 1 ? Ranges{data, 0, 0} : Ranges{data, groups == 1 ? 0 : images, 1};
-}
-
 }  // namespace approx

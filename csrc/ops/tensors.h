@@ -70,8 +70,4 @@ Tensor allocate(const Tensor& like, ScalarType type, std::span<const int64_t> si
 // The tensor, or a copy of it. Unlike torch's, this reports a lack of memory as `allocate` does.
 Tensor as_contiguous(const Tensor& tensor);
 
-// Checks a [1, 2] or [groups * images, 2] tensor of ranges.
-Ranges ranges_of(const Tensor& range, const char* name, int64_t groups, int64_t images,
-                 const Tensor& input);
-
 }  // namespace approx

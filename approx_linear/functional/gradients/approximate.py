@@ -4,14 +4,14 @@ The output's gradient takes the place of the operand that is differentiated, so 
 still the first operand and the weight the second.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from approx_linear.arithmetic import Arithmetic, Operand
 from approx_linear.functional import operators
-from approx_linear.functional.gradients.operand import Gradients, Operand
+from approx_linear.functional.gradients.elements import Gradients
+from approx_linear.functional.window import Window
 from approx_linear.multipliers import Multiplier
 
 
@@ -26,13 +26,17 @@ def conv2d(
     x: Operand,
     w: Operand,
     multiplier: Multiplier,
-    window: Sequence[int],
-    groups: int,
+    window: Window,
     needs: tuple[bool, bool],
 ) -> Gradients:
     """A linear layer on every patch, so each forward product has one in each gradient."""
-    images = x.padded(window[4:]).values
-    taps, stride, dilation = w.values.shape[2:], tuple(window[:2]), tuple(window[2:4])
+    images = window.pad(x.values)
+    taps, stride, dilation, groups = (
+        w.values.shape[2:],
+        window.stride,
+        window.dilation,
+        window.groups,
+    )
     patches = F.unfold(images, taps, dilation, 0, stride)
 
     def by_group(values: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ def conv2d(
     )
     if grad_x is not None:
         grad_x = grad_x.unflatten(1, patches.shape[::2]).permute(1, 0, 3, 2).flatten(1, 2)
-        grad_x = x.cropped(F.fold(grad_x, images.shape[2:], taps, dilation, 0, stride), window[4:])
+        grad_x = window.crop(F.fold(grad_x, images.shape[2:], taps, dilation, 0, stride))
     return grad_x, None if grad_w is None else grad_w.reshape(w.values.shape)
 
 
@@ -63,7 +67,8 @@ def _backward(
 def _multiply(x: Tensor, w: Tensor, multiplier: Multiplier) -> Tensor:
     """In float32. An integer multiplier quantises as a linear layer does by default."""
     x, w = x.detach().float(), w.detach().float()
-    x_range = None if multiplier.is_float else operators.ranges(x, 0)
-    w_range = None if multiplier.is_float else operators.ranges(w, w.dim() - 1)
-    data, spec = multiplier._native(x.device)
-    return operators.linear(x, x_range, w, w_range, None, data, spec, 0, torch.float32)
+    first, second = Operand(x), Operand(w)
+    if formats := Arithmetic(multiplier).formats:
+        first = Operand(x, formats[0], *operators.scales(x, 0, formats[0]))
+        second = Operand(w, formats[1], *operators.scales(w, w.dim() - 1, formats[1]))
+    return operators.contract(first, second, None, None, multiplier, torch.float32)

@@ -1,0 +1,217 @@
+"""The one path from real operands to a native operator, and back for their gradients.
+
+linear.py, conv.py and matmul.py only arrange their arguments as a `Contraction`. A function then
+hands it to `contract`, and so does a layer, with the scales and codes that it has stored.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+
+from approx_linear.arithmetic import Arithmetic, Format, Operand
+from approx_linear.arithmetic.scales import Scales
+from approx_linear.functional import gradients, operators
+from approx_linear.functional.kernels import kernel_index
+from approx_linear.functional.settings import Settings
+from approx_linear.functional.window import Window
+from approx_linear.multipliers.circuit import ExactFloat
+
+# With more rows than this, torch's matmul is faster than the reduce kernel on exact floats.
+_MOST_EXACT_ROWS = 4
+
+
+class Contraction(NamedTuple):
+    """A call's tensors as the operators take them.
+
+    These are x[..., K] and w[N, K]; or x[G, M, K] and w[G, N, K]; or, with a window, x[B, C, H, W]
+    and w[N, C / groups, kH, kW].
+    """
+
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None = None
+    window: Window | None = None
+    restore: Callable[[Tensor], Tensor] | None = None
+    """From the operator's output to what the caller expects, where those differ."""
+
+
+def contract(contraction: Contraction, settings: Settings) -> Tensor:
+    x, w = operands_of(contraction, settings.arithmetic)
+    out = multiply(x, w, contraction.bias, contraction.window, settings)
+    return out if contraction.restore is None else contraction.restore(out)
+
+
+def operands_of(
+    contraction: Contraction,
+    arithmetic: Arithmetic,
+    x_scales: Scales | None = None,
+    w_scales: Scales | None = None,
+    w_codes: Tensor | None = None,
+) -> tuple[Operand, Operand]:
+    """Both operands with their scales: those passed, or else their formats', or else their own."""
+    x, w, _, window, _ = contraction
+    formats = arithmetic.formats
+    if formats is None:
+        return Operand(x), Operand(w)
+    if x_scales is None:
+        x_scales = scales_of(x, formats[0], x.dim() - 1 if window is None else 1, "the input")
+    if w_scales is None:
+        w_scales = scales_of(w, formats[1], 2 if w.dim() == 3 else 1, "the weight")
+    return Operand(x, formats[0], *x_scales), Operand(w, formats[1], *w_scales, w_codes)
+
+
+def scales_of(values: Tensor, format: Format, row_dims: int, name: str) -> Scales:
+    """The format's given scales, or those that fit the values. `row_dims` dimensions count rows."""
+    dims = row_dims if format.per == "row" else 0
+    if format._given is None:
+        return operators.scales(values, dims, format)
+    if dims:
+        format._check_rows(values.shape[:dims].numel(), name)
+    return format._given.on(values.device)
+
+
+def multiply(
+    x: Operand, w: Operand, bias: Tensor | None, window: Window | None, settings: Settings
+) -> Tensor:
+    """Runs the operator, and records it for autograd. A weight with codes gets no gradient."""
+    dtype = output_dtype(x.values, w.values)
+    x, w = cast(x, dtype), cast(w, dtype)
+    if x.format is None and _suits_torch(settings, x.values, w.values, window):
+        return multiply_exactly(x.values, w.values, bias, window)
+    if forward_ad._current_level >= 0:  # The operators would drop a tangent without a word.
+        raise NotImplementedError(
+            "approximate products have no forward-mode derivative; use backward() instead"
+        )
+    if torch.is_grad_enabled():
+        weight = w.values if w.codes is None else w.values.detach()
+        if (
+            x.values.requires_grad
+            or weight.requires_grad
+            or (bias is not None and bias.requires_grad)
+        ):
+            stored = (x.scale, x.zero_point, w.scale, w.zero_point, w.codes)
+            out: Tensor = ContractionFunction.apply(
+                x.values, weight, bias, *stored, window, settings, dtype
+            )
+            return out
+    return _run(x, w, bias, window, settings, dtype)
+
+
+def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: Window | None) -> Tensor:
+    """The same contraction by torch's own float kernels."""
+    if window is None:
+        return F.linear(x, w, bias) if w.dim() == 2 else x @ w.mT
+    (top, left), (bottom, right) = window.padding_before, window.padding_after
+    if (top, left) != (bottom, right):
+        x = F.pad(x, (0, right - left, 0, bottom - top))
+    return F.conv2d(x, w, bias, window.stride, (top, left), window.dilation, window.groups)
+
+
+class ContractionFunction(torch.autograd.Function):
+    """Saves what a float layer would, and the scales, which nobody may change afterwards.
+
+    Autograd sees only the tensors that are arguments themselves, so the operands come in pieces.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        x_scale: Tensor | None,
+        x_zero_point: Tensor | None,
+        w_scale: Tensor | None,
+        w_zero_point: Tensor | None,
+        w_codes: Tensor | None,
+        window: Window | None,
+        settings: Settings,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        saved = (x, x_scale, x_zero_point, w, w_scale, w_zero_point)
+        ctx.save_for_backward(*saved)
+        ctx.settings, ctx.window = settings, window
+        return _run(*_assemble(settings, saved, w_codes), bias, window, settings, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        settings, window = ctx.settings, ctx.window
+        m = settings.arithmetic.effective_multiplier
+        if torch.is_grad_enabled() and not isinstance(m._circuit, ExactFloat):
+            raise RuntimeError(
+                f"a product by {m.name!r} has no second derivative; drop create_graph=True, or "
+                "keep this layer in float"
+            )
+        needs_x, needs_w, needs_bias = (*ctx.needs_input_grad, False)[:3]
+        grad_x = grad_w = grad_bias = None
+        if needs_x or needs_w:
+            x, w = _assemble(settings, ctx.saved_tensors, None)
+            needs = (needs_x, needs_w)
+            grad_x, grad_w = gradients.backward(grad, x, w, window, m, settings.gradient, needs)
+        if needs_bias and window is not None:
+            grad_bias = grad.sum((0, 2, 3))
+        elif needs_bias:
+            grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
+        return grad_x, grad_w, grad_bias, *[None] * 8
+
+
+def output_dtype(x: Tensor, w: Tensor) -> torch.dtype:
+    """The operands' dtype, or autocast's."""
+    dtype = x.dtype
+    if not dtype.is_floating_point:
+        raise ValueError(
+            f"the input is {dtype}; convert it to a floating-point dtype with .to(), or give codes "
+            "to int_linear"
+        )
+    device = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and torch.float64 not in (dtype, w.dtype):
+        return torch.get_autocast_dtype(device)
+    if w.dtype is not dtype:
+        raise ValueError(
+            f"the input is {dtype} and the weight {w.dtype}; convert both to one floating-point "
+            "dtype with .to()"
+        )
+    return dtype
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Operand:
+    """A float multiplier reads values of the output's dtype. Quantising is done in float32."""
+    values = operand.values
+    if operand.format is None:
+        return operand if values.dtype is dtype else Operand(values.to(dtype))
+    return operand._replace(values=values.float()) if dtype is torch.float64 else operand
+
+
+def _suits_torch(settings: Settings, x: Tensor, w: Tensor, window: Window | None) -> bool:
+    """Whether torch's own kernels give this contraction, and sooner."""
+    is_exact = isinstance(settings.arithmetic.effective_multiplier._circuit, ExactFloat)
+    if settings.kernel is not None or not is_exact:
+        return False
+    if window is not None:
+        return True
+    # Operands that do not fit go to the operator, whose error says what to do.
+    fits = x.dim() > 0 and x.shape[-1] == w.shape[-1]
+    return fits and (w.dim() == 3 or x.numel() > _MOST_EXACT_ROWS * x.shape[-1])
+
+
+def _assemble(settings: Settings, saved: Any, w_codes: Tensor | None) -> tuple[Operand, Operand]:
+    x, x_scale, x_zero_point, w, w_scale, w_zero_point = saved
+    x_format, w_format = settings.arithmetic.formats or (None, None)
+    first = Operand(x, x_format, x_scale, x_zero_point)
+    return first, Operand(w, w_format, w_scale, w_zero_point, w_codes)
+
+
+def _run(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window | None,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    m = settings.arithmetic.effective_multiplier
+    return operators.contract(x, w, bias, window, m, dtype, kernel_index(settings.kernel))

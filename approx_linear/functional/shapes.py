@@ -1,0 +1,97 @@
+"""The shape function of each native operator, which tracing and the "meta" device run instead."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import register_fake
+
+
+def _contraction(
+    x: Tensor,
+    x_scale: Tensor | None,
+    x_zero_point: Tensor | None,
+    x_format: str,
+    w: Tensor,
+    w_scale: Tensor | None,
+    w_zero_point: Tensor | None,
+    w_format: str,
+    bias: Tensor | None,
+    data: Tensor,
+    spec: str,
+    kernel: int,
+    dtype: torch.dtype,
+    *window: Any,
+) -> Tensor:
+    # One operand on "meta" is enough to get here, and the result would hold no values.
+    for name, operand in (("weight", w), ("bias", bias)):
+        if operand is not None and operand.device != x.device:
+            raise ValueError(
+                f"the {name} is on {operand.device} but the input is on {x.device}; move both to "
+                "one device with .to(), or load the weights of a model that was built on meta"
+            )
+    if window:
+        return _convolution(x, w, dtype, *window)
+    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=dtype)
+
+
+def _convolution(
+    x: Tensor,
+    w: Tensor,
+    dtype: torch.dtype,
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    padding_before: Sequence[int],
+    padding_after: Sequence[int],
+    groups: int,
+    channels_last: bool,
+) -> Tensor:
+    def outputs(axis: int) -> int:
+        padded = padding_before[axis] + x.shape[2 + axis] + padding_after[axis]
+        return (padded - (w.shape[2 + axis] - 1) * dilation[axis] - 1) // stride[axis] + 1
+
+    return torch.empty(
+        (x.shape[0], w.shape[0], outputs(0), outputs(1)),
+        dtype=dtype,
+        device=x.device,
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
+    )
+
+
+def _ranges(values: Tensor, dims: int) -> Tensor:
+    return values.new_empty((math.prod(values.shape[:dims]), 2), dtype=torch.float32)
+
+
+def _scales(values: Tensor, dims: int, format: str, asymmetric: bool) -> list[Tensor]:
+    dtypes = [torch.float32, torch.int32] if asymmetric else [torch.float32]
+    return [values.new_empty(math.prod(values.shape[:dims]), dtype=dtype) for dtype in dtypes]
+
+
+def _quantize(values: Tensor, scale: Tensor, zero_point: Tensor | None, format: str) -> Tensor:
+    unsigned, _, bits = format.partition("int")
+    return torch.empty(
+        values.shape,
+        dtype=torch.int16 if int(bits) > 8 else torch.uint8 if unsigned else torch.int8,
+        device=values.device,
+        memory_format=torch.channels_last if values.dim() == 4 else torch.contiguous_format,
+    )
+
+
+def _in_place(*arguments: object) -> None:
+    return None
+
+
+def _lookup_gradient(grad: Tensor, p: Tensor, *others: object) -> Tensor:
+    return grad.new_empty(p.shape)
+
+
+register_fake("approx_linear::linear", _contraction)
+register_fake("approx_linear::conv2d", _contraction)
+register_fake("approx_linear::ranges", _ranges)
+register_fake("approx_linear::scales", _scales)
+register_fake("approx_linear::quantize", _quantize)
+register_fake("approx_linear::dequantize", _in_place)
+register_fake("approx_linear::mask_clipped", _in_place)
+register_fake("approx_linear::lookup_gradient", _lookup_gradient)

@@ -1,0 +1,11 @@
+// The names by which users force a kernel. Each device's settings.h gives them their settings.
+#pragma once
+
+#include <cstdint>
+
+namespace approx {
+
+enum class Kernel : uint8_t { Auto, Reduce, Panel, Factored, Direct, Tiled };
+constexpr const char* kKernelNames[] = {"auto", "reduce", "panel", "factored", "direct", "tiled"};
+
+}  // namespace approx

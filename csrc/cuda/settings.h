@@ -1,0 +1,91 @@
+// What the CUDA kernels and their planner agree on: each kernel's tile sizes and settings.
+//
+// Where `swapped` is set, the weights are the kernel's rows and the activations its columns.
+#pragma once
+
+#include <variant>
+
+#include "core/kernel.h"
+#include "core/portable.h"
+#include "multiplier/multiplier.h"
+
+namespace approx::cuda {
+
+// The widest load. Kernels that use it need the channels padded to whole vectors.
+constexpr int kVectorBytes = 16;
+
+constexpr int table_bytes(int entry_bytes) { return kCodes * kCodes * entry_bytes; }
+
+struct ReduceSettings {
+  static constexpr Kernel kKernel = Kernel::Reduce;
+  int warps_per_output = 1;   // a power of two
+  bool shared_table = false;  // 16-bit table entries are copied to shared memory
+};
+
+struct DirectSettings {
+  static constexpr Kernel kKernel = Kernel::Direct;
+};
+
+struct TiledSettings {
+  static constexpr Kernel kKernel = Kernel::Tiled;
+  int tile_size = 64;  // rows, and columns, of a block: 64, or for floats also 128
+};
+
+// A factored block: one warpgroup, which takes 64 codes of every row in a step.
+constexpr int kFactoredRows = 128, kFactoredStep = 64;
+
+struct FactoredSettings {
+  static constexpr Kernel kKernel = Kernel::Factored;
+  bool swapped = false;
+  bool wgmma = false;     // in place of mma
+  int tile_columns = 64;  // 64 or 128
+  int splits = 1;         // split-K: blocks that share an output
+  int rounds = 1;         // launches that share K, to bound the scratch memory
+};
+
+// The factored kernel walks K once for every `width` terms, which share a 32-bit word.
+struct Passes {
+  int width, count;
+
+  explicit constexpr Passes(int64_t terms)
+      : width(terms <= 1   ? 1
+              : terms == 2 ? 2
+                           : 4),
+        count(static_cast<int>(ceil_div(greater<int64_t>(terms, 1), width))) {}
+
+  constexpr int terms() const { return width * count; }
+};
+
+// A panel block: each thread owns rows, and reads 16 bytes of products for each of 8 codes a chunk.
+constexpr int kPanelThreads = 256, kPanelChunk = 8;
+
+constexpr int panel_columns(int entry_bytes) { return 16 / entry_bytes; }
+// The sums of a thread take 128 registers.
+constexpr int panel_rows(int entry_bytes) {
+  return kPanelThreads * 128 / panel_columns(entry_bytes);
+}
+// Two panels, a chunk of the rows' codes, and four of the columns'.
+constexpr int panel_bytes(int entry_bytes) {
+  return (2 * kCodes * 16 + panel_rows(entry_bytes) + 4 * 16) * kPanelChunk;
+}
+
+struct PanelSettings {
+  static constexpr Kernel kKernel = Kernel::Panel;
+  bool swapped = false;
+  bool shared_table = false;  // the table is copied to shared memory
+  int tile_rows = 0;          // a multiple of 32, up to panel_rows()
+  int splits = 1;             // split-K: blocks that share an output
+};
+
+// A table as a few terms on the tensor cores, plus a residual that a panel holds in 8-bit entries.
+// Both launches have the same `swapped`.
+struct ResidualSettings {
+  static constexpr Kernel kKernel = Kernel::Panel;
+  FactoredSettings factored;
+  PanelSettings panel;
+};
+
+using Settings = std::variant<ReduceSettings, DirectSettings, TiledSettings, FactoredSettings,
+                              PanelSettings, ResidualSettings>;
+
+}  // namespace approx::cuda
