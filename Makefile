@@ -49,6 +49,7 @@ lint: $(VENV)/.dev build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	find csrc -name '*.cpp' | xargs -n 1 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build
 
