@@ -59,6 +59,7 @@ def test_given_numbers_are_copied_in_and_out():
         ("int17", {}, "no format 'int17'"),
         ("int8:pre=row", {}, "'pre=row'.*asymmetric, per, scale, zero_point"),
         ("int8:per=row", {"per": "tensor"}, "sets per twice"),
+        ("int8:asymmetric=true", {"asymmetric": True}, "sets asymmetric twice"),
         ("int8:asymmetric=maybe", {}, "maybe; set it to true or false"),
         ("int8", {"per": "channel"}, "'channel'; pass 'tensor' or 'row'"),
         ("int8", {"scale": 0}, "scale is 0; give a positive, finite number"),
@@ -149,6 +150,11 @@ def test_an_arithmetic_prints_as_text_that_parses_back(arithmetic, text):
     assert dataclasses.replace(arithmetic) == arithmetic
 
 
+def test_text_may_end_in_a_semicolon():
+    assert Arithmetic("drum; weight_format=int4; ") == Arithmetic("drum", weight_format="int4")
+    assert Arithmetic("drum;") == Arithmetic("drum")
+
+
 def test_a_path_parses_back_even_with_a_semicolon(tmp_path):
     path = tmp_path / "drum;k=3.npz"
     al.multiplier("drum:k=3,bits=4").save(path)
@@ -190,6 +196,11 @@ def test_replace_keeps_what_it_is_not_given():
         ("drum", {"input_format": "int8:per=tensor", "per_token": True}, "leave per_token out"),
         ("drum; input_format=int8:scale=1", {"per_token": True}, "leave per_token out"),
         ("drum; weight=int4", {}, "no option 'weight'.*weight_format"),
+        ("exact", {"input_format": "int4"}, r"Arithmetic\('exact'\) to drop the formats"),
+        ("drum; int4", {}, "holds 'int4'; write key=value"),
+        ("drum; weight_format: int4", {}, "holds 'weight_format: int4'; write key=value"),
+        ("drum; weight_format=", {}, "holds 'weight_format='; write key=value"),
+        ("drum; multiplier=exact", {}, "no option 'multiplier'"),
         ("drum; per_token=yes", {}, "per_token is 'yes'"),
     ],
 )

@@ -53,8 +53,11 @@ class Format:
         keywords = {"asymmetric": asymmetric, "per": per, "scale": scale, "zero_point": zero_point}
         name, stated = (name.name, name._parameters()) if isinstance(name, Format) else _parse(name)
         for key, value in keywords.items():
-            if value is not None and stated.setdefault(key, value) is not value:
+            if value is None:
+                continue
+            if key in stated:
                 raise ValueError(f"the format {name!r} sets {key} twice; set it once")
+            stated[key] = value
         asymmetric, per, scale, zero_point = map(stated.get, _PARAMETERS)
         if not isinstance(asymmetric, bool | None):
             raise TypeError(f"asymmetric is {asymmetric!r}; pass True or False")

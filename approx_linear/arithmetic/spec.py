@@ -17,7 +17,7 @@ from approx_linear.multipliers.builtin import exact_name
 from approx_linear.multipliers.circuit import ExactFloat
 
 _PICKLE_VERSION = 1
-_NEXT_FIELD = re.compile(r";(?=\s*\w+\s*=)")
+_NEXT_FIELD = re.compile(r";(?=\s*\w+\s*(?:[=:;]|$))")
 
 # The keyword that spells each format's `per`, and the `per` that the format has without one.
 _SPELLINGS = {"per_token": ("input_format", "tensor"), "per_channel": ("weight_format", "row")}
@@ -177,17 +177,22 @@ def _from_path(path: str) -> Multiplier:
 def _from_text(text: str) -> Arithmetic | Multiplier:
     if ";" not in text or os.path.exists(text):  # noqa: PTH110  (Path raises on a long name.)
         return multipliers.multiplier(text)
-    name, *items = _NEXT_FIELD.split(text)
+    name, *items = _NEXT_FIELD.split(text.rstrip("; "))
     if not items:
-        return multipliers.multiplier(text)
+        return multipliers.multiplier(name)
     fields: dict[str, Any] = {}
     for item in items:
         key, _, value = (part.strip() for part in item.partition("="))
+        if not value:
+            raise ValueError(
+                f"{text!r} holds {item.strip()!r}; write key=value, as in 'weight_format=int4'"
+            )
         if key in fields:
             raise ValueError(f"{text!r} sets {key} twice; set it once")
         flags = {"true": True, "false": False} if key in _SPELLINGS else {}
         fields[key] = flags.get(value.lower(), value)
     try:
+        check_keywords("Arithmetic", fields, KEYWORDS)
         return Arithmetic(name.strip(), **fields)
     except TypeError as error:
         raise ValueError(f"in {text!r}, {error}") from None
@@ -237,7 +242,8 @@ def _resolve_formats(
         if len(named) == 1:
             raise ValueError(
                 f"'exact' has the format {named[0].name!r} for one operand and none for the other; "
-                "give both input_format and weight_format, or use 'exact_int8'"
+                "give both input_format and weight_format, use 'exact_int8', or pass "
+                "Arithmetic('exact') to drop the formats and multiply floats"
             )
         name = exact_name((named[0].bits, named[1].bits), (named[0].signed, named[1].signed))
         m = tracing.from_text(_builtin, name)
