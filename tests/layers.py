@@ -10,6 +10,7 @@ from torch import nn
 
 import approx_linear as al
 from approx_linear.arithmetic import Operand
+from approx_linear.arithmetic.format import format_of as parse_format
 from approx_linear.arithmetic.quantizer import fit_scales
 from approx_linear.functional.window import Window
 
@@ -42,7 +43,7 @@ def values(*shape, device="cpu", dtype=torch.float32, seed=0):
 
 
 def format_of(bits, signed):
-    return al.Format(f"{'' if signed else 'u'}int{bits}")
+    return parse_format(f"{'' if signed else 'u'}int{bits}")
 
 
 def quantize(values, bits, signed, dims=0, range=None):

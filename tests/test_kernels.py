@@ -50,8 +50,8 @@ def test_the_hostile_tables_reach_every_path(device):
     @functools.cache
     def plans(name):
         m = hostile(name)
-        x = codes(m, 0, 40, 600).to(device)
-        return " ".join(plan for plan, _ in every_plan(lambda: int_linear(x, x, m), device, 1))
+        x, w = (codes(m, operand, 40, 600).to(device) for operand in (0, 1))
+        return " ".join(plan for plan, _ in every_plan(lambda: int_linear(x, w, m), device, 1))
 
     terms = [hostile(f"{count}_terms").terms for count in ("no", "two", "four", "nine")]
     assert [hostile("one_term").terms, *terms] == [1, 0, 2, 4, 9]

@@ -132,8 +132,7 @@ def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
 
 
 def test_each_mode_runs_few_operators(layer, x):
-    moving = ["ranges", "lerp", "copy_"]
-    assert operators_of(lambda: layer(x)) == [*moving, "scales", "scales", "linear"]
+    assert operators_of(lambda: layer(x)) == ["ranges", "lerp_", "scales", "scales", "linear"]
     layer.freeze()
     assert operators_of(lambda: layer(x)) == ["linear"]
 
@@ -151,6 +150,23 @@ def test_a_frozen_weight_holds_until_it_is_released(undo, layer, x):
         model.train() if undo == "train" else layer.unfreeze()
     assert not layer.frozen
     assert_same(model(x), expected_of(layer, x))
+
+
+@torch.no_grad()
+def test_repeated_frozen_calls_follow_every_change(layer, x):
+    layer.freeze()
+    changes = [
+        lambda: None,
+        lambda: layer.ranges.mul_(3),
+        lambda: setattr(layer, "ranges", (-2, 1)),
+        lambda: setattr(layer, "multiplier", noisy(True)),
+        lambda: layer.bias.add_(1),
+        lambda: setattr(layer, "ranges", None),
+    ]
+    for change in changes:
+        change()
+        for input in (x, 2 * x[:3], x.half().float()):
+            assert_same(layer(input), expected_of(layer, input))
 
 
 @both_signs

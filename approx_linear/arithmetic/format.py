@@ -1,6 +1,5 @@
 """The number format of one operand."""
 
-import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,6 +15,7 @@ from approx_linear.formats.codes import MAX_BITS, MIN_BITS, code_range
 AUTO = "auto"
 
 _PICKLE_VERSION = 1
+_BITS = {f"{u}int{bits}": bits for u in ("", "u") for bits in range(MIN_BITS, MAX_BITS + 1)}
 _GRANULARITIES = ("tensor", "row")
 _PARAMETERS = ("asymmetric", "per", "scale", "zero_point")
 
@@ -75,7 +75,7 @@ class Format:
 
     @property
     def bits(self) -> int:
-        return int(self._own_name().partition("int")[2])
+        return _BITS[self._own_name()]
 
     @property
     def signed(self) -> bool:
@@ -95,6 +95,11 @@ class Format:
     def zero_point(self) -> Tensor | None:
         """An int32 copy of the zero point that goes with `scale`."""
         return None if self._given is None else _as_tensor(self._given.zero_point)
+
+    @property
+    def _follows_range(self) -> bool:
+        """Whether an activation's stored range decides the scale."""
+        return self.per == "tensor" and self._given is None
 
     def quantize(self, tensor: Tensor) -> Quantized:
         """The tensor's `.codes`, `.scale` and `.zero_point`, with `.dequantize()`.
@@ -249,8 +254,7 @@ def _parse(text: object) -> tuple[str, dict[str, Any]]:
             f"the format is {text!r:.80}; pass a Format, or text such as 'uint4:per=row'"
         )
     name, _, parameters = "".join(text.lower().split()).partition(":")
-    width = re.fullmatch(r"u?int([1-9][0-9]?)", name)
-    if name != AUTO and not (width and MIN_BITS <= int(width[1]) <= MAX_BITS):
+    if name != AUTO and name not in _BITS:
         raise ValueError(
             f"there is no format {name!r}; pass 'int{MIN_BITS}' to 'int{MAX_BITS}', "
             f"'uint{MIN_BITS}' to 'uint{MAX_BITS}', or 'auto' for the multiplier's own"

@@ -155,7 +155,7 @@ def resolve(value: ArithmeticLike) -> Arithmetic | Multiplier:
 
     Given to a layer, the first replaces its whole arithmetic, and the second keeps its formats.
     """
-    if isinstance(value, Arithmetic | Multiplier):
+    if isinstance(value, (Arithmetic, Multiplier)):
         return value
     if isinstance(value, str):
         return tracing.from_text(_from_text, value)

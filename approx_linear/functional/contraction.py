@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional import gradients, operators
-from approx_linear.functional.kernels import kernel_index
 from approx_linear.functional.settings import Settings
 from approx_linear.functional.window import Window
 from approx_linear.multipliers.circuit import ExactFloat
@@ -54,7 +53,7 @@ def operands_of(
 ) -> tuple[Operand, Operand]:
     """Both operands with their scales: those passed, or else their formats', or else their own."""
     x, w, _, window, _ = contraction
-    formats = arithmetic.formats
+    formats = arithmetic._formats
     if formats is None:
         return Operand(x), Operand(w)
     if x_scales is None:
@@ -79,9 +78,10 @@ def multiply(
 ) -> Tensor:
     """Runs the operator, and records it for autograd. A weight with codes gets no gradient."""
     dtype = output_dtype(x.values, w.values)
-    x, w = cast(x, dtype), cast(w, dtype)
-    if x.format is None and _suits_torch(settings, x.values, w.values, window):
-        return multiply_exactly(x.values, w.values, bias, window)
+    if x.format is None or dtype is torch.float64:
+        x, w = cast(x, dtype), cast(w, dtype)
+        if x.format is None and _suits_torch(settings, x.values, w.values, window):
+            return multiply_exactly(x.values, w.values, bias, window)
     if forward_ad._current_level >= 0:  # The operators would drop a tangent without a word.
         raise NotImplementedError(
             "approximate products have no forward-mode derivative; use backward() instead"
@@ -98,7 +98,7 @@ def multiply(
                 x.values, weight, bias, *stored, window, settings, dtype
             )
             return out
-    return _run(x, w, bias, window, settings, dtype)
+    return bind(x, w, settings).run(x.values, bias, window, dtype)
 
 
 def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: Window | None) -> Tensor:
@@ -135,7 +135,7 @@ class ContractionFunction(torch.autograd.Function):
         saved = (x, x_scale, x_zero_point, w, w_scale, w_zero_point)
         ctx.save_for_backward(*saved)
         ctx.settings, ctx.window = settings, window
-        return _run(*_assemble(settings, saved, w_codes), bias, window, settings, dtype)
+        return bind(*_assemble(settings, saved, w_codes), settings).run(x, bias, window, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -205,13 +205,5 @@ def _assemble(settings: Settings, saved: Any, w_codes: Tensor | None) -> tuple[O
     return first, Operand(w, w_format, w_scale, w_zero_point, w_codes)
 
 
-def _run(
-    x: Operand,
-    w: Operand,
-    bias: Tensor | None,
-    window: Window | None,
-    settings: Settings,
-    dtype: torch.dtype,
-) -> Tensor:
-    m = settings.arithmetic.effective_multiplier
-    return operators.contract(x, w, bias, window, m, dtype, kernel_index(settings.kernel))
+def bind(x: Operand, w: Operand, settings: Settings) -> operators.Bound:
+    return operators.bind(x, w, settings.arithmetic._effective, settings.kernel_index)

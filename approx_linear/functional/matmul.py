@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike
+from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.functional.contraction import Contraction, contract
 from approx_linear.functional.gradients import Gradient
 from approx_linear.functional.raw import as_batches
-from approx_linear.functional.settings import Settings
+from approx_linear.functional.settings import settings_of
 
 
 def matmul(
@@ -25,8 +25,8 @@ def matmul(
     `weight_format` is that of `other`. An integer multiplier quantises each operand with one range.
     With `per_token`, each row of `input` and each column of `other` has its own.
     """
-    arithmetic = Arithmetic(multiplier, **fields)._between_activations()
-    return contract(arrange_matmul(input, other), Settings(arithmetic, gradient, kernel))
+    settings = settings_of(multiplier, gradient, kernel, fields, has_weight=False)
+    return contract(arrange_matmul(input, other), settings)
 
 
 def arrange_matmul(input: Tensor, other: Tensor) -> Contraction:

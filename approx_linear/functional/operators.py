@@ -3,10 +3,11 @@
 An operator's schema has no structs, so operands and windows are taken apart here and nowhere else.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from approx_linear.arithmetic import Format, Operand
 from approx_linear.arithmetic.scales import Scales
@@ -22,6 +23,29 @@ _dequantize, _mask_clipped = _OPS.dequantize.default, _OPS.mask_clipped.default
 _lookup_gradient = _OPS.lookup_gradient.default
 
 
+class Bound(NamedTuple):
+    """A contraction's arguments apart from those that change from call to call."""
+
+    operands: tuple[object, ...]
+    multiplier: tuple[object, ...]
+
+    def run(
+        self, x: Tensor, bias: Tensor | None, window: Window | None, dtype: torch.dtype
+    ) -> Tensor:
+        operands, multiplier = self
+        operator = _linear if window is None else _conv2d
+        try:
+            out: Tensor = _direct(operator)(x, *operands, bias, *multiplier, dtype, *window or ())
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error)
+            raise
+        return out
+
+
+def bind(x: Operand, w: Operand, multiplier: Multiplier, kernel: int = 0) -> Bound:
+    return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, x.values.device), kernel))
+
+
 def contract(
     x: Operand,
     w: Operand,
@@ -32,14 +56,8 @@ def contract(
     kernel: int = 0,
 ) -> Tensor:
     """The linear operator, or with a window conv2d. An integer `dtype` gives raw sums of codes."""
-    try:
-        data, spec = native(multiplier, x.values.device)
-        arguments = (*_unpack(x), *_unpack(w), bias, data, spec, kernel, dtype)
-        out: Tensor = _linear(*arguments) if window is None else _conv2d(*arguments, *window)
-    except RuntimeError as error:
-        _raise_if_out_of_memory(error)
-        raise
-    return out
+    values = x.values if x.codes is None else x.codes
+    return bind(x, w, multiplier, kernel).run(values, bias, window, dtype)
 
 
 def ranges(values: Tensor, dims: int = 0) -> Tensor:
@@ -88,9 +106,14 @@ def _quantisable(values: Tensor) -> Tensor:
     return values.float() if values.dtype is torch.float64 else values
 
 
+def _direct(operator: Any) -> Any:
+    """The operator without its Python wrapper, which only Dynamo needs."""
+    return operator if is_dynamo_compiling() else operator._op
+
+
 def _call(operator: Any, *arguments: object) -> Any:
     try:
-        return operator(*arguments)
+        return _direct(operator)(*arguments)
     except RuntimeError as error:
         _raise_if_out_of_memory(error)
         raise

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, Operand
+from approx_linear.arithmetic import ArithmeticLike, Format, Operand
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
-from approx_linear.functional.kernels import kernel_index
+from approx_linear.functional.settings import settings_of
 from approx_linear.multipliers.operands import check_codes
 
 _MOST_COPIED_BYTES = 96 << 20
@@ -28,8 +28,8 @@ def int_linear(
     dtype will do. An `Arithmetic` takes the codes of its formats. Leading dimensions broadcast.
     `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
     """
-    arithmetic = multiplier if isinstance(multiplier, Arithmetic) else Arithmetic(multiplier)
-    m, formats = arithmetic.effective_multiplier, arithmetic.formats
+    settings = settings_of(multiplier, None, kernel, {})
+    m, formats = settings.arithmetic._effective, settings.arithmetic._formats
     if not isinstance(x, Tensor) or not isinstance(w, Tensor):
         raise TypeError(
             f"x is a {type(x).__name__} and w a {type(w).__name__}; pass tensors of codes"
@@ -42,16 +42,15 @@ def int_linear(
         raise ValueError(f"out_dtype is {out_dtype}; pass torch.int32 or torch.int64")
     if is_wide(m.bits):
         x, w = _wide_codes(x, "x", formats[0]), _wide_codes(w, "w", formats[1])
-    else:
+    elif formats[0].bits + formats[1].bits < 16:
         for codes, name, format in zip((x, w), "xw", formats, strict=True):
             # The operator refuses any other dtype.
             if format.bits < 8 and codes.dtype in (torch.int8, torch.uint8) and codes.numel():
                 check_codes(torch.stack(codes.aminmax()), name, format.bits, format.signed)
-    index = kernel_index(kernel)
 
     def sums(x: Tensor, w: Tensor) -> Tensor:
         operands = Operand(x, formats[0]), Operand(w, formats[1])
-        return operators.contract(*operands, None, None, m, out_dtype, index)
+        return operators.contract(*operands, None, None, m, out_dtype, settings.kernel_index)
 
     return sums(x, w) if w.dim() <= 2 else _batched(x, w, sums, out_dtype)
 

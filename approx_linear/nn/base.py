@@ -6,20 +6,24 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from approx_linear.arithmetic import Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.arithmetic.spec import check_keywords
 from approx_linear.functional.contraction import (
     Contraction,
+    bind,
     multiply,
     multiply_exactly,
     operands_of,
+    output_dtype,
 )
 from approx_linear.functional.conv import arrange_conv
 from approx_linear.functional.linear import arrange_linear
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
-from approx_linear.nn.frozen import RangeScales, freeze_weight, suits
+from approx_linear.nn.frozen import RangeScales, Replay, freeze_weight, suits
 from approx_linear.nn.intercept import is_intercepted, unintercepted
 from approx_linear.nn.observers import Observation, Observer
 from approx_linear.nn.options import OPTIONS, Configurable
@@ -175,6 +179,18 @@ class ApproxModule(Configurable, nn.Module):
         if is_intercepted():
             return unintercepted(self._contract, contraction, weight)
         state, observers = self._approx, self._observers
+        values, _, bias, window, restore = contraction
+        is_plain = not (observers or torch.is_grad_enabled() or _is_traced())
+        if (
+            is_plain
+            and state.replay
+            and state.replay[0].serves(values, weight, self._buffers["_ranges"])
+        ):
+            dtype = output_dtype(values, contraction.w)
+            if dtype is not torch.float64:
+                out = state.replay[0].bound.run(values, bias, window, dtype)
+                return out if restore is None else restore(out)
+
         in_float = bool(observers) and any(observer.in_float for observer in observers)
         x_scales, w_scales = self._stored_scales(contraction, may_move=not in_float)
         frozen, codes = state.weight_codes, None
@@ -182,16 +198,31 @@ class ApproxModule(Configurable, nn.Module):
             w_scales, codes = frozen.scales, frozen.codes
         x, w = operands_of(contraction, state.effective.arithmetic, x_scales, w_scales, codes)
 
-        _, _, bias, window, restore = contraction
         if in_float:
             out = multiply_exactly(x.values, w.values, bias, window)
         else:
             shift = bias if state.adjustment is None else state.adjustment.shift(bias, x.values)
             out = multiply(x, w, shift, window, state.effective)
+            if is_plain and codes is not None and shift is bias:
+                self._prepare_replay(x, w)
         for observer in observers:
             m = state.effective.arithmetic.effective_multiplier
             observer.callback(self, Observation(x, w, bias, window, m, out))
         return out if restore is None else restore(out)
+
+    def _prepare_replay(self, x: Operand, w: Operand) -> None:
+        """Keeps the operator's arguments, if the input's scale does not depend on its values."""
+        state = self._approx
+        frozen, known = state.weight_codes, state.range_scales
+        assert frozen is not None
+        assert x.format is not None
+        is_fitted = (
+            known is not None and known.scales[0] is not None and known.scales[0][0] is x.scale
+        )
+        if is_fitted or (x.format._given is not None and x.format.per == "tensor"):
+            bound = bind(x, w, state.effective)
+            replay = Replay(bound, frozen.source, known if is_fitted else None, x.values.device)
+            state.replay[:] = [replay]
 
     def _stored_scales(self, contraction: Contraction, may_move: bool) -> Sequence[Scales | None]:
         """For each operand, the scales that the stored ranges give this call, if they give any."""
@@ -207,7 +238,7 @@ class ApproxModule(Configurable, nn.Module):
         moves = may_move and self.training and not state.is_frozen and state.range_momentum > 0
         if moves and any(uses_ranges(arithmetic, self.activations)):
             operands = (x, contraction.w)[: self.activations]
-            ranges = state.average.step(ranges, operands, state.range_momentum)
+            return state.average.step(ranges, operands, state.range_momentum, arithmetic)
         return scales_of_ranges(ranges, arithmetic)
 
     def _move_ranges(self, ranges: Tensor, device: torch.device) -> Tensor:
@@ -266,6 +297,10 @@ class ApproxModule(Configurable, nn.Module):
         if "_approx" not in state:  # Format 1, whose options _legacy.py has unpickled.
             state = state["_options"].migrate(state, self.activations)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0
 
 
 def weight_rows(module: nn.Module) -> int | None:

@@ -32,6 +32,23 @@ class RangeScales(NamedTuple):
         return ranges is self.ranges and ranges._version == self.version
 
 
+class Replay(NamedTuple):
+    """A frozen layer's call to its operator, which serves any input while the scales are fixed."""
+
+    bound: operators.Bound
+    weight: Tensor
+    range_scales: RangeScales | None
+    device: torch.device
+
+    def serves(self, x: Tensor, weight: Tensor | None, ranges: Tensor | None) -> bool:
+        _, own, range_scales, device = self
+        return (
+            weight is own
+            and x.device == device
+            and (range_scales is None or (ranges is not None and range_scales.are_of(ranges)))
+        )
+
+
 def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> WeightCodes | None:
     """`rows` is the view of the weight that has one row for each output."""
     if arithmetic.formats is None or weight.is_meta:

@@ -3,15 +3,19 @@
 import numbers
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional import operators
+
+Fitted: TypeAlias = list[Scales | None]
+"""For each operand, the scales that a stored range gives it, if it uses one."""
 
 # How many calls of one layer may wait at once for activation checkpointing to repeat them.
 _REMEMBERED_CALLS = 64
@@ -34,20 +38,18 @@ def check_ranges(ranges: Any, count: int, device: torch.device | None) -> Tensor
 
 def uses_ranges(arithmetic: Arithmetic, activations: int) -> list[bool]:
     """For each operand, whether a stored range decides its scale."""
-    formats = arithmetic.formats or (None, None)
-    return [
-        index < activations and format is not None and format.per == "tensor" and not format._given
-        for index, format in enumerate(formats)
-    ]
+    formats = arithmetic._formats
+    if formats is None:
+        return [False, False]
+    return [formats[0]._follows_range, activations == 2 and formats[1]._follows_range]
 
 
-def scales_of_ranges(ranges: Tensor, arithmetic: Arithmetic) -> list[Scales | None]:
-    """For each operand, the scales that fit its stored range, if it uses one."""
-    found: list[Scales | None] = [None, None]
-    for index, is_used in enumerate(uses_ranges(arithmetic, len(ranges))):
-        if is_used and arithmetic.formats is not None:
-            own = ranges if len(ranges) == 1 else ranges[index]
-            found[index] = operators.scales(own, 0, arithmetic.formats[index])
+def scales_of_ranges(ranges: Tensor, arithmetic: Arithmetic) -> Fitted:
+    formats, count = arithmetic._formats, ranges.shape[0]
+    found: Fitted = [None, None]
+    for index, format in enumerate((formats or ())[:count]):
+        if format._follows_range:
+            found[index] = operators.scales(ranges if count == 1 else ranges[index], 0, format)
     return found
 
 
@@ -61,35 +63,52 @@ class MovingAverage:
     """Moves a layer's ranges once for each call in training, without waiting for the device."""
 
     def __init__(self) -> None:
-        self._calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=_REMEMBERED_CALLS)
-        """For each recent call, the ranges that its operands had and those that it used."""
+        self._calls: deque[tuple[Tensor, Fitted]] = deque(maxlen=_REMEMBERED_CALLS)
+        """For each recent call, the ranges that its operands had and the scales that it used."""
 
-    def step(self, stored: Tensor, operands: Sequence[Tensor], momentum: float) -> Tensor:
-        """Moves `stored` towards the operands' ranges, and returns a copy for this call to use."""
+    def step(
+        self, stored: Tensor, operands: Sequence[Tensor], momentum: float, arithmetic: Arithmetic
+    ) -> Fitted:
+        """Moves `stored` towards the operands' ranges, and returns the scales for this call."""
         found = [operators.ranges(operand) for operand in operands]
         seen = found[0] if len(found) == 1 else torch.cat(found)
         is_eager = not torch.compiler.is_compiling()
         if is_eager and _is_recomputing():
-            return self._recall(seen, stored)
+            return self._recall(seen, scales_of_ranges(stored, arithmetic))
         target = _widest_across_ranks(seen)
         if target is seen and operands[0].numel() == 0:
-            return stored.clone()
-        used = (torch.lerp if is_eager else _moved)(stored, target, momentum)
-        stored.copy_(used)
-        if is_eager:
-            self._calls.append((seen, used))
-        return used
+            return scales_of_ranges(stored, arithmetic)
+        if not is_eager:
+            used = _moved(stored, target, momentum)
+            stored.copy_(used)
+            return scales_of_ranges(used, arithmetic)
+        fitted = scales_of_ranges(stored.lerp_(target, momentum), arithmetic)
+        self._calls.append((seen, fitted))
+        return fitted
 
-    def _recall(self, seen: Tensor, stored: Tensor) -> Tensor:
-        """The ranges of the call that activation checkpointing is repeating in a backward pass.
+    def _recall(self, seen: Tensor, present: Fitted) -> Fitted:
+        """The scales of the call that activation checkpointing is repeating in a backward pass.
 
         That is the latest one whose operands had the ranges nearest to those of the present ones.
         """
-        calls = [call for call in reversed(self._calls) if call[0].device == seen.device]
+        leaves, form = tree_flatten(present)
+        kinds = [leaf is None for leaf in leaves]
+        calls = [(had, tree_leaves(used)) for had, used in reversed(self._calls)]
+        calls = [
+            c for c in calls if c[0].device == seen.device and [t is None for t in c[1]] == kinds
+        ]
         if not calls:
-            return stored.clone()
-        had, used = (torch.stack(column) for column in zip(*calls, strict=True))
-        return used.index_select(0, (had - seen).abs().flatten(1).sum(1).argmin(0, True))[0]
+            return present
+        nearest = (
+            (torch.stack([had for had, _ in calls]) - seen).abs().flatten(1).sum(1).argmin(0, True)
+        )
+        columns = zip(*(used for _, used in calls), strict=True)
+        chosen = [None if c[0] is None else torch.cat(c).index_select(0, nearest) for c in columns]
+        return cast(Fitted, tree_unflatten(chosen, form))
+
+    def __setstate__(self, state: object) -> None:
+        """A copy awaits no backward pass."""
+        self._calls = deque(maxlen=_REMEMBERED_CALLS)
 
 
 def _is_recomputing() -> bool:

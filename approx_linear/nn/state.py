@@ -10,10 +10,11 @@ from approx_linear.arithmetic import Arithmetic
 from approx_linear.arithmetic.format import check_pickle_version
 from approx_linear.functional.settings import Settings
 from approx_linear.nn.adjustment import Adjustment
-from approx_linear.nn.frozen import RangeScales, WeightCodes
+from approx_linear.nn.frozen import RangeScales, Replay, WeightCodes
 from approx_linear.nn.ranges import MovingAverage, check_momentum
 
 _PICKLE_VERSION = 2
+_OWN_OPTIONS = ("gradient", "kernel", "range_momentum")
 _EXACT = Settings(Arithmetic("exact"))
 
 
@@ -31,6 +32,8 @@ class LayerState:
     is_frozen: bool = False
     weight_codes: WeightCodes | None = None
     range_scales: RangeScales | None = None
+    replay: list[Replay] = field(default_factory=list, init=False)
+    """At most one, from the first call of this very state."""
     place: Tensor = field(default_factory=lambda: torch.empty(0))
     """It follows `to`, for a layer that has no weight to ask for its device."""
 
@@ -72,7 +75,7 @@ class LayerState:
         adjustment, codes, scales = self.adjustment, self.weight_codes, self.range_scales
         state = {
             "activations": self.activations,
-            "options": {**vars(self.settings), "range_momentum": self.range_momentum},
+            "options": {name: self.option(name) for name in ("arithmetic", *_OWN_OPTIONS)},
             "is_frozen": self.is_frozen,
             "place": self.place,
         }
