@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "multiplier/float_functors.h"
+#include "multiplier/limbs.h"
 #include "multiplier/multiplier.h"
 
 namespace approx {
@@ -42,6 +43,12 @@ void for_each_field(auto& spec, const auto& visit) {
   visit("subnormals", spec.floats.keeps_subnormals);
   visit("mantissa_offset", spec.floats.offset);
   visit("compiled_number", spec.compiled_number);
+  for (int r = 0; r < LimbSpec::kMostRuns; ++r) {
+    visit("shift" + std::to_string(r), spec.limbs.runs[r].shift);
+    visit("terms" + std::to_string(r), spec.limbs.runs[r].terms);
+  }
+  visit("limb_x_offset", spec.limbs.has_x_offset);
+  visit("limb_w_offset", spec.limbs.has_w_offset);
 }
 
 std::map<std::string, int64_t> fields_of(const Spec& spec) {
@@ -53,6 +60,20 @@ std::map<std::string, int64_t> fields_of(const Spec& spec) {
 }
 
 bool within(int64_t value, int64_t least, int64_t most) { return least <= value && value <= most; }
+
+bool has_valid_limbs(const Spec& spec) {
+  const LimbSpec& limbs = spec.limbs;
+  if (!limbs.exists()) return limbs == LimbSpec{};
+  int least_shift = 0;
+  for (const auto& [shift, terms] : std::span(limbs.runs, limbs.run_count())) {
+    if (!within(shift, least_shift, LimbSpec::kMostShift)) return false;
+    if (!within(terms, 1, LimbSpec::kMostTerms)) return false;
+    least_shift = shift + 1;
+  }
+  const auto is_spare = [](LimbSpec::Run run) { return run == LimbSpec::Run{}; };
+  return spec.is_function() && !spec.is_float() && limbs.terms() <= LimbSpec::kMostTerms &&
+         std::ranges::all_of(std::span(limbs.runs).subspan(limbs.run_count()), is_spare);
+}
 
 // Whether kernels can run it without reading past a table or shifting past a word.
 bool is_valid(const Spec& spec) {
@@ -67,7 +88,7 @@ bool is_valid(const Spec& spec) {
          within(formula.rows, 0, 16 - formula.first_row) && within(formula.columns, 0, 31) &&
          within(formula.k, 0, 16) && spec.floats.kind <= FloatKind::kE5M2 &&
          within(spec.floats.mantissa_bits, 0, kMantissaBits) &&
-         within(spec.floats.offset, 0, 1 << kMantissaBits);
+         within(spec.floats.offset, 0, 1 << kMantissaBits) && has_valid_limbs(spec);
 }
 
 Spec parse(const std::string& text) {
@@ -112,10 +133,14 @@ FloatFormat Spec::float_format() const {
   return {floats.kind, floats.mantissa_bits, floats.keeps_subnormals};
 }
 
-int64_t Spec::data_bytes() const {
+int64_t Spec::family_bytes() const {
   if (family == Family::WideTable) return int64_t{sizeof(int32_t)} << (x.bits + w.bits);
   if (family == Family::MantissaTable) return MantissaTable::kTableBytes;
   return family == Family::Table ? sizeof(TableData) : 0;
+}
+
+int64_t Spec::data_bytes() const {
+  return limbs.exists() ? limb_layout(*this).end : family_bytes();
 }
 
 bool needs_int64_sums(const Spec& spec, int64_t depth, bool has_zero_points) {

@@ -43,6 +43,36 @@ struct TableSpec {
   bool operator==(const TableSpec&) const = default;
 };
 
+// A wide multiplier as sums of int8 products, whose tables limbs.h finds:
+//   product(x, w) = x_offset[x] + w_offset[w]
+//                   + sum over runs of 2^shift * sum over the run's terms t of x_t[x] * w_t[w]
+struct LimbSpec {
+  static constexpr int kMostRuns = 8, kMostTerms = 128, kMostShift = 31;
+
+  struct Run {
+    int shift = 0, terms = 0;
+
+    bool operator==(const Run&) const = default;
+  };
+
+  // In ascending shift, and then the spare ones, which have no terms. Terms are numbered through.
+  Run runs[kMostRuns]{};
+  bool has_x_offset = false, has_w_offset = false;
+
+  bool exists() const { return runs[0].terms > 0; }
+  int terms() const {
+    int count = 0;
+    for (const Run& run : runs) count += run.terms;
+    return count;
+  }
+  int run_count() const {
+    int count = 0;
+    for (const Run& run : runs) count += run.terms > 0 ? 1 : 0;
+    return count;
+  }
+  bool operator==(const LimbSpec&) const = default;
+};
+
 // How a multiplier on floats reads its operands.
 struct FloatSpec {
   FloatKind kind = FloatKind::kFloat32;
@@ -63,6 +93,7 @@ struct Spec {
   FormulaParameters formula{};
   FloatSpec floats{};
   int64_t compiled_number = 0;
+  LimbSpec limbs{};  // of any function on integers that has been factored
 
   // It crosses the operator boundary as text, which torch.compile and torch.export keep as a
   // constant: "name=number" for each field that is not at its default.
@@ -80,6 +111,7 @@ struct Spec {
     return is_function() ? function_code_bytes() : is_float() ? size_of(dtype) : 1;
   }
   FloatFormat float_format() const;  // exists only for a functor on floats
+  int64_t family_bytes() const;      // The data starts with these, and any limbs follow.
   int64_t data_bytes() const;
   bool operator==(const Spec&) const = default;
 };
