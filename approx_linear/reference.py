@@ -1,5 +1,6 @@
 """The arithmetic in slow, plain PyTorch. Every integer kernel must equal it to the bit."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, quantiz
 from approx_linear.arithmetic.quantizer import Quantized
 from approx_linear.arithmetic.quantizer import find_ranges as ranges
 
-__all__ = ["conv2d", "int_linear", "linear", "matmul"]
+__all__ = ["conv2d", "int_linear", "linear", "matmul", "scaled_dot_product_attention"]
 
 _PRODUCTS_AT_ONCE = 1 << 22
 
@@ -103,6 +104,60 @@ def matmul(
     x = _Rows(first, _scales(arithmetic, 0, first, first.dim() - 1, input_range))
     w = _Rows(second, _scales(arithmetic, 1, second, second.dim() - 1, other_range))
     return _contract(x, w, None, arithmetic)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    multiplier: ArithmeticLike,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    qk_ranges: Tensor | None = None,
+    pv_ranges: Tensor | None = None,
+) -> Tensor:
+    """Attention with as many heads of keys and values as of queries.
+
+    A product's given ranges are a (low, high) pair for each of its two operands.
+    """
+    query = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    ranges = (None, None) if qk_ranges is None else qk_ranges
+    scores = matmul(query.float(), key.float().mT, multiplier, ranges[0], ranges[1])
+    is_seen = torch.ones_like(scores, dtype=torch.bool)
+    is_seen = is_seen.tril() if is_causal else is_seen
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        is_seen = is_seen & attn_mask
+    elif attn_mask is not None:
+        scores, is_seen = scores + attn_mask.float(), is_seen & ~attn_mask.float().isneginf()
+    p = scores.where(is_seen, -torch.inf).softmax(-1).where(is_seen, 0)
+    return weigh(p, value.float(), multiplier, pv_ranges).to(value.dtype)
+
+
+def weigh(
+    p: Tensor, value: Tensor, multiplier: ArithmeticLike, ranges: Tensor | None = None
+) -> Tensor:
+    """The probabilities p[..., L, S] by value[..., S, V], in float32."""
+    arithmetic = Arithmetic(multiplier)._between_activations()
+    m, formats = arithmetic.effective_multiplier, arithmetic.formats
+    p, value, is_kept = p.float(), value.float(), (p != 0)[..., None]
+    if formats is None:
+        return m(p[..., None], value[..., None, :, :]).where(is_kept, 0).sum(-2)
+
+    p_range, v_range = (None, None) if ranges is None else ranges
+    v_scale, v_zero = _scales(arithmetic, 1, value, value.dim() - 1, v_range)
+    folded, out_scale = p, v_scale[..., :1, :]
+    if formats[1].per == "row":  # Each key's own scale is folded into its probabilities.
+        arithmetic = arithmetic.replace(input_format=formats[0]._with(formats[0].name, "row"))
+        folded, out_scale, p_range = p * v_scale.mT, torch.ones_like(out_scale), None
+    p_scale, p_zero = _scales(arithmetic, 0, folded, p.dim() - 1, p_range)
+    a = quantizer.encode(folded, p_scale, p_zero, formats[0].limits).codes.long()[..., None]
+    b = quantizer.encode(value, v_scale, v_zero, formats[1].limits).codes.long()[..., None, :, :]
+    a_zero, b_zero = p_zero.long()[..., None], v_zero.long()[..., None, :, :]
+    terms = m(a, b) - b_zero * a - a_zero * b + a_zero * b_zero
+    is_finite = p.isfinite()[..., None] & value.isfinite().all(-1)[..., None, :, None]
+    out = p_scale * out_scale * terms.where(is_kept, 0).sum(-2).float()
+    return out.where((is_finite | ~is_kept).all(-2), torch.nan)
 
 
 def _scales(

@@ -88,13 +88,10 @@ def test_attention_follows_torch(case, device):
 
 
 @both_signs
-def test_attention_equals_the_reference(m, device):
+def test_attention_with_no_mask_is_two_matrix_products(m, device):
     q, k, v = qkv(device)
-    mask = torch.ones(5, 6, dtype=torch.bool, device=device).tril()
-    scores = reference.matmul(q * 0.25, k.mT, m).masked_fill(~mask, -torch.inf)
-    expected = reference.matmul(scores.softmax(-1), v, m)
-    for keywords in ({"attn_mask": mask}, {"is_causal": True}):
-        assert_same(attention(q, k, v, scale=0.25, multiplier=m, **keywords), expected)
+    expected = reference.matmul(reference.matmul(q * 0.25, k.mT, m).softmax(-1), v, m)
+    assert_same(attention(q, k, v, scale=0.25, multiplier=m), expected)
 
 
 @both_signs

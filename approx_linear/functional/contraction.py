@@ -14,9 +14,11 @@ from torch.nn import functional as F
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
+from approx_linear.formats.codes import is_wide
 from approx_linear.functional import gradients, operators
 from approx_linear.functional.settings import Settings
 from approx_linear.functional.window import Window
+from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
 
 # With more rows than this, torch's matmul is faster than the reduce kernel on exact floats.
@@ -74,31 +76,66 @@ def scales_of(values: Tensor, format: Format, row_dims: int, name: str) -> Scale
 
 
 def multiply(
-    x: Operand, w: Operand, bias: Tensor | None, window: Window | None, settings: Settings
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window | None,
+    settings: Settings,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Runs the operator, and records it for autograd. A weight with codes gets no gradient."""
-    dtype = output_dtype(x.values, w.values)
+    """Runs the operator, and records it for autograd. By default `dtype` is the operands'."""
+    if dtype is None:
+        dtype = output_dtype(x.values, w.values)
     if x.format is None or dtype is torch.float64:
         x, w = cast(x, dtype), cast(w, dtype)
         if x.format is None and _suits_torch(settings, x.values, w.values, window):
             return multiply_exactly(x.values, w.values, bias, window)
+    if is_recorded(x.values, w.values, bias):
+        stored = (x.scale, x.zero_point, w.scale, w.zero_point, w.codes)
+        out: Tensor = ContractionFunction.apply(
+            x.values, w.values, bias, *stored, window, settings, dtype
+        )
+        return out
+    return bind(x, w, settings).run(x.values, bias, window, dtype)
+
+
+def is_recorded(x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether autograd must hear of a contraction of these."""
     if forward_ad._current_level >= 0:  # The operators would drop a tangent without a word.
         raise NotImplementedError(
             "approximate products have no forward-mode derivative; use backward() instead"
         )
-    if torch.is_grad_enabled():
-        weight = w.values if w.codes is None else w.values.detach()
-        if (
-            x.values.requires_grad
-            or weight.requires_grad
-            or (bias is not None and bias.requires_grad)
-        ):
-            stored = (x.scale, x.zero_point, w.scale, w.zero_point, w.codes)
-            out: Tensor = ContractionFunction.apply(
-                x.values, weight, bias, *stored, window, settings, dtype
-            )
-            return out
-    return bind(x, w, settings).run(x.values, bias, window, dtype)
+    return torch.is_grad_enabled() and (
+        x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+def check_first_order(m: Multiplier) -> None:
+    """For a backward pass, which autograd records only if it is to be differentiated."""
+    if torch.is_grad_enabled() and not isinstance(m._circuit, ExactFloat):
+        raise RuntimeError(
+            f"a product by {m.name!r} has no second derivative; drop create_graph=True, or "
+            "keep this layer in float"
+        )
+
+
+def encode(operand: Operand, m: Multiplier) -> Tensor:
+    """The codes of values of 2 or 4 dimensions, in the type that the kernels of `m` read."""
+    codes = operators.quantize(operand)
+    return codes.to(torch.int16) if is_wide(m.bits) else codes
+
+
+def with_codes(w: Operand, m: Multiplier) -> Operand:
+    """A second operand [N, ...] that is quantised once for many calls, with a scale for each row.
+
+    No code stands for NaN or Inf, so the scale carries them to the row's outputs.
+    """
+    if w.scale is None or w.codes is not None:
+        return w
+    values = w.values.detach()
+    scale = w.scale.where(values.isfinite().flatten(1).all(1), torch.nan)
+    zero_point = None if w.zero_point is None else w.zero_point.expand_as(scale).contiguous()
+    return Operand(w.values, w.format, scale, zero_point, encode(w, m))
 
 
 def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: Window | None) -> Tensor:
@@ -141,11 +178,7 @@ class ContractionFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         settings, window = ctx.settings, ctx.window
         m = settings.arithmetic.effective_multiplier
-        if torch.is_grad_enabled() and not isinstance(m._circuit, ExactFloat):
-            raise RuntimeError(
-                f"a product by {m.name!r} has no second derivative; drop create_graph=True, or "
-                "keep this layer in float"
-            )
+        check_first_order(m)
         needs_x, needs_w, needs_bias = (*ctx.needs_input_grad, False)[:3]
         grad_x = grad_w = grad_bias = None
         if needs_x or needs_w:

@@ -122,8 +122,9 @@ def _add_children(owner: Any, keys: list[str], survey: Survey) -> None:
         if out_proj_is_float:
             _make_float(owner.out_proj)
     else:
-        for key in keys:
-            owner.add_module(key, ApproxMatmul().to(device_of(owner)).train(owner.training))
+        for key, role in zip(keys, ("qk", "pv"), strict=True):
+            layer = ApproxMatmul(role=role)
+            owner.add_module(key, layer.to(device_of(owner)).train(owner.training))
         change_class(owner, routes=Routes(tuple(keys), not survey.calls[owner].softmax))
     for key, ranges in vars(owner).pop(_KEPT_RANGES, {}).items():
         getattr(owner, key).ranges = ranges

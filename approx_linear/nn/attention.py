@@ -10,6 +10,7 @@ from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.functional.attention import additive_mask, attend
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.intercept import unintercepted
 from approx_linear.nn.linear import ApproxLinear
 from approx_linear.nn.matmul import ApproxMatmul
 from approx_linear.nn.options import (
@@ -65,7 +66,9 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
             ApproxProjection(self, index).train(self.training) for index in range(3)
         )
         device = next(self.parameters()).device
-        self.qk, self.pv = (ApproxMatmul().to(device).train(self.training) for _ in range(2))
+        self.qk, self.pv = (
+            ApproxMatmul(role=role).to(device).train(self.training) for role in ("qk", "pv")
+        )
         out_proj: Any = self.out_proj
         if not isinstance(out_proj, ApproxModule):
             out_proj.__class__ = ApproxLinear
@@ -140,8 +143,10 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
         )
         if query.is_nested:
             key_padding_mask = _is_padding(key, k)
-        if is_causal and attn_mask is None:  # With a mask, it only says that the mask is causal.
+        is_causal = is_causal and attn_mask is None  # With a mask, it only describes the mask.
+        if is_causal and (self.bias_k is not None or self.add_zero_attn):
             attn_mask = q.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).triu(1)
+            is_causal = False
         mask = self._merge_masks(key_padding_mask, attn_mask, q, k, query.dim() == 3)
         k, v, mask = self._append_keys(k, v, mask)
         if query.is_nested and mask is not None:  # Rows of padding are to widen no range.
@@ -149,12 +154,18 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
 
         q, k, v = (t.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
         dropout = self.dropout if self.training else 0.0
-        out, weights = attend(self.qk, self.pv, q, k, v, mask, dropout)
+        out, weights = unintercepted(
+            attend, self.qk, self.pv, q, k, v, mask, dropout, is_causal, need_weights=need_weights
+        )
         out = self.out_proj(self._like(query, out.transpose(1, 2).flatten(2)))
-        if not need_weights:
+        if weights is None:
             return out, None
         weights = weights.mean(1) if average_attn_weights else weights
         return out, weights if query.dim() == 3 else weights[0]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.qk.role, self.pv.role = "qk", "pv"  # Format 1 had no roles.
 
     def _layers(self) -> list[ApproxModule]:
         return [child for child in self.children() if isinstance(child, ApproxModule)]

@@ -21,6 +21,7 @@ from approx_linear.functional.contraction import (
 )
 from approx_linear.functional.conv import arrange_conv
 from approx_linear.functional.linear import arrange_linear
+from approx_linear.functional.window import Window
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
 from approx_linear.nn.frozen import RangeScales, Replay, freeze_weight, suits
@@ -196,6 +197,8 @@ class ApproxModule(Configurable, nn.Module):
         frozen, codes = state.weight_codes, None
         if frozen is not None and frozen.source is weight:  # Its codes serve no other tensor.
             w_scales, codes = frozen.scales, frozen.codes
+            if not in_float:
+                contraction = contraction._replace(w=contraction.w.detach())
         x, w = operands_of(contraction, state.effective.arithmetic, x_scales, w_scales, codes)
 
         if in_float:
@@ -205,10 +208,21 @@ class ApproxModule(Configurable, nn.Module):
             out = multiply(x, w, shift, window, state.effective)
             if is_plain and codes is not None and shift is bias:
                 self._prepare_replay(x, w)
-        for observer in observers:
-            m = state.effective.arithmetic.effective_multiplier
-            observer.callback(self, Observation(x, w, bias, window, m, out))
+        if observers:
+            self._report(x, w, out, bias, window)
         return out if restore is None else restore(out)
+
+    def _report(
+        self,
+        x: Operand,
+        w: Operand,
+        out: Tensor,
+        bias: Tensor | None = None,
+        window: Window | None = None,
+    ) -> None:
+        m = self._approx.effective.arithmetic.effective_multiplier
+        for observer in self._observers:
+            observer.callback(self, Observation(x, w, bias, window, m, out))
 
     def _prepare_replay(self, x: Operand, w: Operand) -> None:
         """Keeps the operator's arguments, if the input's scale does not depend on its values."""
@@ -235,11 +249,15 @@ class ApproxModule(Configurable, nn.Module):
         # A compiled graph cannot see a write to the ranges, so it fits the scales itself.
         if known is not None and not torch.compiler.is_compiling() and known.are_of(ranges):
             return known.scales
-        moves = may_move and self.training and not state.is_frozen and state.range_momentum > 0
-        if moves and any(uses_ranges(arithmetic, self.activations)):
+        if may_move and self._moves_ranges():
             operands = (x, contraction.w)[: self.activations]
             return state.average.step(ranges, operands, state.range_momentum, arithmetic)
         return scales_of_ranges(ranges, arithmetic)
+
+    def _moves_ranges(self) -> bool:
+        state = self._approx
+        moves = self.training and not state.is_frozen and state.range_momentum > 0
+        return moves and any(uses_ranges(state.effective.arithmetic, self.activations))
 
     def _move_ranges(self, ranges: Tensor, device: torch.device) -> Tensor:
         with torch.inference_mode(False):

@@ -10,7 +10,7 @@ from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
-from approx_linear.functional.contraction import scales_of
+from approx_linear.functional.contraction import scales_of, with_codes
 
 
 class WeightCodes(NamedTuple):
@@ -57,13 +57,10 @@ def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> Weigh
     # What is made here may later be saved for a backward pass, which inference tensors cannot.
     with torch.inference_mode(False):
         values = rows.detach().unsqueeze(2) if rows.dim() == 3 else rows.detach()
-        scale, zero_point = scales_of(values, format, 1, "the weight")
-        codes = operators.quantize(Operand(values, format, scale, zero_point))
-        if is_wide(arithmetic.effective_multiplier.bits):
-            codes = codes.to(torch.int16)
-        # No code stands for NaN or Inf, so the scale carries them to the channel's outputs.
-        scale = scale.where(values.isfinite().flatten(1).all(1), torch.nan)
-        zero_point = None if zero_point is None else zero_point.expand_as(scale).contiguous()
+        w = Operand(values, format, *scales_of(values, format, 1, "the weight"))
+        _, _, scale, zero_point, codes = with_codes(w, arithmetic.effective_multiplier)
+    assert scale is not None
+    assert codes is not None
     return WeightCodes(weight, format, (scale, zero_point), codes)
 
 

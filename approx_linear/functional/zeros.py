@@ -1,0 +1,126 @@
+"""A contraction in which the zeros of the first operand contribute nothing.
+
+The kernels multiply every pair. So the products of the zeros, `m(0, w)`, are taken out of the sums
+again, as exact integers and before any scale applies.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from approx_linear.arithmetic import Operand, resolve
+from approx_linear.arithmetic.tracing import run_while_tracing
+from approx_linear.formats.codes import all_codes
+from approx_linear.functional import gradients, operators
+from approx_linear.functional.contraction import bind, encode
+from approx_linear.functional.settings import Settings
+from approx_linear.multipliers import Multiplier
+from approx_linear.multipliers.builtin import exact_name
+from approx_linear.multipliers.circuit import Circuit
+from approx_linear.multipliers.compiled import CompiledFloat
+
+
+def absorbs(m: Multiplier) -> bool:
+    """Whether `m(0, w)` is 0 for every finite w. Traceable."""
+    _examine(m._circuit)
+    found: bool = m._circuit.absorbs_zero  # type: ignore[attr-defined]
+    return found
+
+
+@run_while_tracing
+def _examine(circuit: Circuit) -> None:
+    if "absorbs_zero" in vars(circuit):
+        return
+    if circuit.is_float:  # Only a C model is handed its zeros.
+        found = not isinstance(circuit, CompiledFloat)
+    else:
+        with _disable_current_modes():
+            w = torch.from_numpy(all_codes(circuit.bits[1], circuit.signs[1])).long()
+            found = not circuit.multiply(torch.zeros_like(w), w).any()
+    vars(circuit)["absorbs_zero"] = found
+
+
+def contract(
+    x: Operand,
+    w: Operand,
+    is_zero: Tensor,
+    zero_points: Tensor | None,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """x[G, M, K] by the codes w[G, N, K], which have one scale, without the products `is_zero`.
+
+    `zero_points` is None, or [G, 1, K] in place of w's own.
+    """
+    m = settings.arithmetic._effective
+    if x.zero_point is None and zero_points is None and absorbs(m):
+        return bind(x, w, settings).run(x.values, None, None, dtype)
+
+    assert x.scale is not None
+    assert w.scale is not None
+    assert w.codes is not None
+    groups, rows, depth = x.values.shape
+    by_row = (1, 1, 1) if x.format is None or x.scale.numel() == 1 else (groups, rows, 1)
+    codes = encode(x._replace(values=x.values.flatten(0, 1)), m).view(groups, rows, depth)
+    if x.zero_point is not None:
+        codes = codes.masked_fill_(is_zero, 0)
+    if w.zero_point is not None:
+        zero_points = w.zero_point.expand(groups, 1, depth)
+    exact = resolve(exact_name(m.bits, m.signs))
+    assert isinstance(exact, Multiplier)
+
+    def sums(a: Tensor, b: Tensor, by: Multiplier = exact, kernel: int = 0) -> Tensor:
+        operands = Operand(a, x.format), Operand(b, w.format)
+        return operators.contract(*operands, None, None, by, torch.int64, kernel)
+
+    bracket = sums(codes, w.codes, m, settings.kernel_index)
+    with _uncounted():
+        if zero_points is not None:
+            zero_points = zero_points.to(w.codes.dtype)
+            bracket = bracket - sums(codes, zero_points)
+        if x.zero_point is not None:
+            is_kept = (~is_zero).to(codes.dtype)
+            kept = sums(is_kept, w.codes)
+            kept = kept if zero_points is None else kept - sums(is_kept, zero_points)
+            bracket = bracket - x.zero_point.view(by_row) * kept
+        if not absorbs(m):  # float64 holds these sums exactly.
+            idle = sums(codes.new_zeros(1, 1), w.codes.reshape(-1, 1), m).view(w.codes.shape)
+            bracket = bracket - (is_zero.double() @ idle.double().mT).long()
+    # The operator makes NaN of a row with NaN or Inf, and so does its sum times 0.
+    scale = torch.add(x.scale.view(by_row) * w.scale, x.values.sum(2, keepdim=True), alpha=0)
+    return (scale * bracket.float()).to(dtype)
+
+
+def float_products(x: Tensor, w: Tensor, m: Multiplier, dtype: torch.dtype) -> Tensor:
+    """What the zeros of x[G, M, K] add to its contraction with w[G, N, K] by a float multiplier."""
+    column = w.detach().to(dtype).reshape(-1, 1)
+    with _uncounted():
+        idle = operators.contract(
+            Operand(column.new_zeros(1, 1)), Operand(column), None, None, m, dtype
+        )
+        return (x.to(dtype) == 0).to(dtype) @ idle.view(w.shape).mT
+
+
+def weight_gradient(
+    grad: Tensor, x: Operand, w: Operand, is_zero: Tensor, settings: Settings
+) -> Tensor:
+    """What the zeros of x add to the gradient of w, where an estimator's slope at zero is not 0."""
+    assert x.scale is not None
+    (groups, rows, depth), columns = x.values.shape, w.values.shape[1]
+    zero_point = None if x.zero_point is None else x.zero_point[:1]
+    row = Operand(grad.new_zeros(groups, 1, depth), x.format, x.scale.new_ones(1), zero_point)
+    ones, m = grad.new_ones(groups, 1, columns), settings.arithmetic._effective
+    _, slopes = gradients.backward(ones, row, w, None, m, settings.gradient, (False, True))
+    assert slopes is not None
+    scale = x.scale if x.scale.numel() == 1 else x.scale.view(groups, rows, 1)
+    return slopes * ((grad * scale).mT @ is_zero.float())
+
+
+def _uncounted() -> AbstractContextManager[object]:
+    """Hides the corrections from `coverage` and other counters: they are no MACs of the model."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0:
+        return nullcontext()
+    hidden: AbstractContextManager[object] = _disable_current_modes()
+    return hidden
