@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from layers import assert_same, both_signs, noisy, repeatable, values  # noqa: F401
+from layers import assert_same, both_signs, noisy, repeatable, unused, values  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -181,14 +181,14 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped(small_blocks, dev
 
 
 def test_compiled_blocks_train_as_eager_ones(small_blocks):
-    operands = [each.requires_grad_() for each in qkv("cpu", 24)]
+    operands, m = [each.requires_grad_() for each in qkv("cpu", 24)], unused()
     small_blocks()
 
     def run(*operands):
-        return attention(*operands, is_causal=True, multiplier=noisy(False), per_token=True)
+        return attention(*operands, is_causal=True, multiplier=m, per_token=True)
 
     torch.compiler.reset()
-    outs = run(*operands), torch.compile(run, fullgraph=True, backend="aot_eager")(*operands)
+    outs = torch.compile(run, fullgraph=True, backend="aot_eager")(*operands), run(*operands)
     torch.testing.assert_close(*((o, torch.autograd.grad(o.sum(), operands)) for o in outs))
 
 
