@@ -8,7 +8,6 @@ import importlib.util
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from approx_linear._cached import cached_property
 from approx_linear.analysis import coverage, histograms, recovery, vectors, workloads
 from approx_linear.arithmetic import Arithmetic, Format, quantizer
 from approx_linear.arithmetic.scales import Scales

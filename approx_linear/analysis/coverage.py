@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from approx_linear import _C
 from approx_linear.analysis.macs import FORMULAS
 from approx_linear.arithmetic import Arithmetic
+from approx_linear.formats.names import printable
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.conversion import convert
@@ -57,10 +58,13 @@ class Coverage:
         return sum(row.macs for row in self.rows if row.multiplier is None)
 
     def __repr__(self) -> str:
-        lines = [("Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats")]
+        lines: list[tuple[str, ...]] = [
+            ("Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats")
+        ]
         for row in self.rows:
             how = (row.multiplier or "exact (float)", row.kernel or "-", row.formats or "-")
-            lines.append((row.name or "(model)", row.type, f"{row.macs:,}", *how))
+            cells = row.name or "(model)", row.type, f"{row.macs:,}", *how
+            lines.append(tuple(map(printable, cells)))
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
         total = f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"

@@ -15,6 +15,7 @@ from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.analysis.wiring import choose_wiring, split_error
 from approx_linear.analysis.workloads import record
 from approx_linear.formats.codes import all_codes
+from approx_linear.formats.names import printable
 from approx_linear.functional.contraction import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
@@ -56,7 +57,8 @@ class Recovery:
             figures = (row.offset, row.error_before, row.error_after)
             offset, before, after = ("-" if v is None else f"{v:.4g}" for v in figures)
             order, name = "w, x" if row.swapped else "x, w", row.name or "(model)"
-            lines.append((name, row.multiplier, order, str(row.remapped), offset, before, after))
+            name, multiplier = printable(name), printable(row.multiplier)
+            lines.append((name, multiplier, order, str(row.remapped), offset, before, after))
         sides = ["left"] * 3 + ["right"] * 4
         table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
         return f"{table}\nBatchNorm modules estimated again: {len(self.batchnorms)}"

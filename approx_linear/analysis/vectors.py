@@ -1,6 +1,7 @@
 """A layer's codes and sums as `$readmemh` files, to check RTL against the emulation."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from approx_linear.analysis.codes import Codes, codes_of
 from approx_linear.analysis.passes import Passes
 from approx_linear.formats.codes import all_codes, is_wide
+from approx_linear.formats.files import write_files
 from approx_linear.functional import int_linear
 from approx_linear.models.batches import Forward
 from approx_linear.multipliers import Multiplier
@@ -57,14 +59,18 @@ def export_vectors(
         "SIGNED": int(m.signed),
         "SWAPPED": int(adjustment.swapped),
     }
+    lines = [f"// Layer {layer!a} with multiplier {module.multiplier.name!a}.\n"]
+    lines += [f"localparam {name} = {value};\n" for name, value in parameters.items()]
     target = Path(folder).expanduser()
     target.mkdir(parents=True, exist_ok=True)
-    _write_words(target / "x.hex", x, m.bits[0])
-    _write_words(target / "w.hex", w, m.bits[1])
-    _write_words(target / "sums.hex", sums, sum_bits)
-    lines = [f"// Layer {layer!a} with multiplier {module.multiplier.name!a}."]
-    lines += [f"localparam {name} = {value};" for name, value in parameters.items()]
-    (target / "vectors.vh").write_text("\n".join(lines) + "\n")
+    write_files(
+        {
+            target / "x.hex": _words(x, m.bits[0]),
+            target / "w.hex": _words(w, m.bits[1]),
+            target / "sums.hex": _words(sums, sum_bits),
+            target / "vectors.vh": map(str.encode, lines),
+        }
+    )
 
 
 def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Multiplier, Codes]:
@@ -97,9 +103,8 @@ def _as_codes(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
     return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
 
 
-def _write_words(path: Path, values: Tensor, bits: int) -> None:
+def _words(values: Tensor, bits: int) -> Iterator[bytes]:
     """One word a line, in two's complement."""
     mask, digits = (1 << bits) - 1, -(-bits // 4)
-    with path.open("w") as file:
-        for row in values.flatten(0, 1):
-            file.writelines(f"{value & mask:0{digits}x}\n" for value in row.tolist())
+    for row in values.flatten(0, 1):
+        yield "".join(f"{value & mask:0{digits}x}\n" for value in row.tolist()).encode()

@@ -1,10 +1,10 @@
 """The histograms of a whole model, and their file."""
 
 import functools
+import io
 import json
 import operator
 import os
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,11 @@ from approx_linear.analysis.histograms import Histogram, count, histogram_of
 from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.formats.codes import Signs, check_signs, signed_argument
+from approx_linear.formats.files import write_file
+from approx_linear.formats.limits import HEADER, HISTOGRAM, WORKLOAD
+from approx_linear.formats.names import printable
+from approx_linear.formats.tables.arrays import Arrays, open_zip
+from approx_linear.formats.tables.numpy_file import read_npz
 from approx_linear.models.batches import Forward
 from approx_linear.multipliers import Metrics
 from approx_linear.nn import ApproxModule
@@ -54,18 +59,21 @@ class Workload(Mapping[str, Histogram]):
         for index, h in enumerate(self.values()):
             counts = {"x": h.x, "w": h.w, "pairs": h.pairs}
             arrays |= {f"{key}_{index}": c.numpy() for key, c in counts.items() if c is not None}
-        np.savez_compressed(Path(path).expanduser(), **arrays)
+        file = io.BytesIO()
+        np.savez_compressed(file, **arrays)
+        _open(file.getvalue(), path)  # What could not be loaded must not replace a file.
+        write_file(path, file.getvalue())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Workload":
         """Reads what `save` wrote."""
+        arrays = _open(WORKLOAD.read(Path(path).expanduser()), path)
         try:
-            with np.load(Path(path).expanduser()) as file:
-                header = json.loads(str(file["header"]))
-                if (version := header["version"]) <= _VERSION:
-                    layers = enumerate(header["layers"])
-                    return Workload({at["name"]: _read(file, i, at["signed"]) for i, at in layers})
-        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
+            header = json.loads(str(arrays["header"]()))
+            if (version := header["version"]) <= _VERSION:
+                layers = enumerate(header["layers"])
+                return Workload({at["name"]: _read(arrays, i, at["signed"]) for i, at in layers})
+        except (KeyError, RecursionError, TypeError, ValueError):
             raise ValueError(
                 f"{os.fspath(path)} holds no workload; pass a file that Workload.save wrote"
             ) from None
@@ -84,7 +92,7 @@ class Workload(Mapping[str, Histogram]):
         return len(self._histograms)
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name or '(model)'}: {h!r}" for name, h in self.items())
+        return "\n".join(f"{printable(name) or '(model)'}: {h!r}" for name, h in self.items())
 
 
 def workload(
@@ -119,9 +127,21 @@ def record(
         accumulate(histograms, name, count(codes_of(seen), seen.multiplier))
 
 
-def _read(file: Any, index: int, signed: bool | Signs) -> Histogram:
-    x, w = (torch.from_numpy(file[f"{key}_{index}"]) for key in "xw")
-    pairs = file.get(f"pairs_{index}")
+def _open(data: bytes, path: str | os.PathLike[str]) -> Arrays:
+    """The arrays of a file, once their sizes are known to be within the limits."""
+    try:
+        archive = open_zip(data, WORKLOAD)
+        for member in archive.infolist():
+            limit = HEADER if member.filename == "header.npy" else HISTOGRAM
+            limit.check(member.file_size, f"its array {member.filename!r}")
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)} holds no workload: {error}") from None
+    return read_npz(archive)
+
+
+def _read(arrays: Arrays, index: int, signed: bool | Signs) -> Histogram:
+    x, w = (torch.from_numpy(arrays[f"{key}_{index}"]()) for key in "xw")
+    pairs = arrays.get(f"pairs_{index}")
     return histogram_of(
-        check_signs(signed), x, w, None if pairs is None else torch.from_numpy(pairs)
+        check_signs(signed), x, w, None if pairs is None else torch.from_numpy(pairs())
     )

@@ -175,11 +175,15 @@ def _from_path(path: str) -> Multiplier:
 
 
 def _from_text(text: str) -> Arithmetic | Multiplier:
-    if ";" not in text or os.path.exists(text):  # noqa: PTH110  (Path raises on a long name.)
-        return multipliers.multiplier(text)
+    name, fields = parse(text)
+    return with_fields(name, fields, text) if fields else multipliers.multiplier(name)
+
+
+def parse(text: str) -> tuple[str, dict[str, Any]]:
+    """What names the multiplier, and the fields after it. A file's name may hold a semicolon."""
+    if ";" not in text or os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        return text, {}  # Path would raise on a long name.
     name, *items = _NEXT_FIELD.split(text.rstrip("; "))
-    if not items:
-        return multipliers.multiplier(name)
     fields: dict[str, Any] = {}
     for item in items:
         key, _, value = (part.strip() for part in item.partition("="))
@@ -191,9 +195,14 @@ def _from_text(text: str) -> Arithmetic | Multiplier:
             raise ValueError(f"{text!r} sets {key} twice; set it once")
         flags = {"true": True, "false": False} if key in _SPELLINGS else {}
         fields[key] = flags.get(value.lower(), value)
+    return name.strip(), fields
+
+
+def with_fields(multiplier: MultiplierLike, fields: dict[str, Any], text: str) -> Arithmetic:
+    """The multiplier with the fields that `parse` found in `text`."""
     try:
         check_keywords("Arithmetic", fields, KEYWORDS)
-        return Arithmetic(name.strip(), **fields)
+        return Arithmetic(multiplier, **fields)
     except TypeError as error:
         raise ValueError(f"in {text!r}, {error}") from None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NoReturn, Protocol
 from approx_linear._version import __version__
 from approx_linear.cli import demo, export, info, inspection, listing, search, sweep
 from approx_linear.cli.output import Result
+from approx_linear.formats.names import printable
 
 PROGRAM = "approx-linear"
 
@@ -39,6 +41,9 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        super().exit(status or _print("", end=""), message)  # Flushes the help or the version.
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
@@ -63,13 +68,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _say(kind: str, message: object) -> None:
+    print(f"{PROGRAM}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+
+
 def _fail(message: str) -> int:
-    print(f"{PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
+    _say("error", message)
     return 1
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"{PROGRAM}: warning: {' '.join(str(message).split())}", file=sys.stderr)
+    _say("warning", message)
+
+
+def _print(text: str, end: str = "\n") -> int:
+    """Escapes what the terminal would obey or its encoding lacks, and returns a status."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    data = "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace")
+    try:
+        print(data.decode(encoding), end=end, flush=True)
+    except OSError as error:
+        # Python flushes stdout once more as it exits, and would report that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _fail(f"cannot write the output ({error.strerror})")
+    return 0
 
 
 def _json(data: object) -> str:
@@ -92,5 +114,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error) or type(error).__name__)
     if result is None:
         return 0
-    print(_json(result.data) if args.json else result.text)
-    return _fail(result.failure) if result.failure else 0
+    status = _print(_json(result.data) if args.json else result.text)
+    return _fail(result.failure) if result.failure else status

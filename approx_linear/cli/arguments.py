@@ -8,9 +8,9 @@ from typing import get_args
 import torch
 
 from approx_linear.arithmetic import Arithmetic, resolve
+from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats.inference import Order
 from approx_linear.multipliers import Multiplier, load
-from approx_linear.study.candidates import with_fields
 
 _HINTS = ("signed", "bits", "order", "key", "format", "function", "top", "ports")
 
@@ -78,12 +78,11 @@ def read_multiplier(args: argparse.Namespace) -> Arithmetic | Multiplier:
     text: str = args.multiplier
     if not hints:
         return resolve(text)
-    if Path(text).expanduser().is_file():
-        return load(Path(text), **hints)
-    file, _, fields = text.partition(";")
-    if not Path(file.strip()).expanduser().is_file():
+    file, fields = parse(text)
+    if not Path(file).expanduser().is_file():
         raise ValueError(
             f"{file!r} is no file, and the options for reading one do not apply to a "
             "built-in; give its parameters in its name, as in drum:bits=6,signed=false"
         )
-    return with_fields(load(Path(file.strip()), **hints), fields)
+    m = load(Path(file), **hints)
+    return with_fields(m, fields, text) if fields else m

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.cli import arguments
-from approx_linear.cli.output import Result
+from approx_linear.cli.output import Result, write_figure
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> Result:
     if args.plot:
         from approx_linear.report.figures import error_maps
 
-        error_maps({m.name: m}).savefig(args.plot, dpi=200)
+        write_figure(error_maps({m.name: m}), args.plot)
     return Result(data, table(rows, left=2))
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from approx_linear.cli import arguments
+from approx_linear.cli.output import write_figure
 from approx_linear.cli.workload import Workload
 from approx_linear.models import calibrate, convert
 from approx_linear.models.sites import products
@@ -107,7 +108,7 @@ def write(args: argparse.Namespace, result: Result, *others: Result) -> None:
     if args.html:
         result.to_html(args.html, *others, title=args.workload, metric=args.metric_name)
     if args.plot:
-        result.plot(metric=args.metric_name).savefig(args.plot, dpi=200)
+        write_figure(result.plot(metric=args.metric_name), args.plot)
 
 
 def describe(setup: Setup) -> dict[str, Any]:

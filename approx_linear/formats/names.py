@@ -1,4 +1,4 @@
-"""What people call the two operands."""
+"""Users' names: what they call the two operands, and how any name is shown."""
 
 ACTIVATION = ("x", "a", "activation", "activations", "act", "input", "inputs")
 WEIGHT = ("w", "b", "weight", "weights", "wgt")
@@ -10,3 +10,8 @@ def is_weight_first(first: str, second: str) -> bool:
     if first in ACTIVATION or second in WEIGHT:
         return False
     return first in WEIGHT or second in ACTIVATION
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters, and for bytes of a file's name that are not UTF-8."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from approx_linear._cached import cached_property
 from approx_linear.formats.codes import Signs, signed_argument
 from approx_linear.toolchain import cache
 from approx_linear.toolchain.function import Function

@@ -14,9 +14,11 @@ from approx_linear.toolchain.child import check_timeout
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """A file, the text of a C model or of a Verilog design, or the files of a Verilog design."""
 
+_VERILOG_TEXT = r"(?s)\A(?=.*;).*\bendmodule\b"
 _VERILOG_SUFFIXES = (".v", ".sv")
 _C_SUFFIXES = (".c", ".h")
 _OTHER_LANGUAGES = {".vhd": "VHDL", ".vhdl": "VHDL", ".py": "Python"}
+_C_TEXT = r"\A(?=[^\n]*\n)[^(#;]*[(#;]|\)\s*\{.*;"  # Several lines of code, or a function on one.
 _MAX_MODEL_BYTES = 1 << 24  # A larger C file is taken for an array.
 
 
@@ -35,7 +37,7 @@ def read_circuit(
     if design := _as_verilog(source):
         _refuse("a Verilog design", function=function, format=format)
         return verilog.read(design, hints, top, ports, timeout)
-    model = source if isinstance(source, str) and _is_c_text(source) else _as_path(source)
+    model = source if isinstance(source, str) and _is_text(source, _C_TEXT) else _as_path(source)
     if isinstance(model, str) or _is_c_file(model, function):
         _refuse("a C model", top=top, ports=ports)
         return c_reading.read(model, hints, function, format, timeout)
@@ -60,14 +62,16 @@ def _as_path(source: object) -> Path:
 def _as_verilog(source: Source) -> list[Path] | str | None:
     if isinstance(source, list | tuple):
         return [_as_path(file) for file in source]
-    if isinstance(source, str) and ";" in source and re.search(r"\bendmodule\b", source):
+    if isinstance(source, str) and _is_text(source, _VERILOG_TEXT):
         return source
     file = _as_path(source)
     return [file] if file.suffix.lower() in _VERILOG_SUFFIXES else None
 
 
-def _is_c_text(source: str) -> bool:
-    return "\n" in source.strip() or re.search(r"\)\s*\{.*;", source) is not None
+def _is_text(source: str, pattern: str) -> bool:
+    """A file's name may hold anything, so one that exists wins. `Path` raises on a long name."""
+    is_file = os.path.lexists(os.path.expanduser(source))  # noqa: PTH111
+    return not is_file and re.search(pattern, source.strip()) is not None
 
 
 def _is_c_file(file: Path, function: str | None) -> bool:

@@ -5,7 +5,8 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from approx_linear.arithmetic import Arithmetic, resolve
 from approx_linear.arithmetic.state import read_fields, write_fields
+from approx_linear.formats.files import write_file
+from approx_linear.formats.limits import ASSIGNMENT
 from approx_linear.multipliers import Multiplier, state
 from approx_linear.multipliers.builtin import _from_name, builtin_name
 from approx_linear.multipliers.headers import write_header
@@ -23,7 +26,7 @@ from approx_linear.multipliers.parts import COSTS
 _FORMAT = "approx_linear.assignment"
 # Format 2 adds Arithmetics and mixed signs. Without those, format 1 is written, for every release.
 _VERSION = 2
-_LARGEST_ARRAY_BYTES = 1 << 28
+_MOST_DEFLATION = 1032  # zlib packs no more bytes into one.
 
 
 class Assignment(dict[str, Arithmetic | Multiplier | None]):
@@ -47,7 +50,10 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON for `convert(model, path)`."""
-        Path(path).expanduser().write_text(json.dumps(self.to_json(), indent=2) + "\n")
+        data = self.to_json()
+        text = json.dumps(data, indent=2) + "\n"
+        ASSIGNMENT.check(max(len(text), _unpacked_bytes(data)), "the assignment")
+        write_file(path, text.encode())
 
     @staticmethod
     def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> "Assignment":
@@ -58,8 +64,9 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
         where, data = "the assignment", source
         if not isinstance(source, Mapping):
             where = os.fspath(source)
+            text = ASSIGNMENT.read(Path(source).expanduser())
             try:
-                data = json.loads(Path(source).expanduser().read_bytes())
+                data = json.loads(text)
             except (RecursionError, ValueError) as error:
                 raise ValueError(f"{where} is not JSON ({error}); save it again") from None
         if not isinstance(data, Mapping):
@@ -71,12 +78,13 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
                 f"{where} was saved in format {data['version']}, and this release reads up to "
                 f"format {_VERSION}; upgrade approx_linear"
             )
-        try:
+        with _damage_in(where):
+            size = _unpacked_bytes(data)
+        ASSIGNMENT.check(size, f"once unpacked, {where}")
+        with _damage_in(where):
             known = {label: _read(entry) for label, entry in data["multipliers"].items()}
             layers = data["layers"].items()
             return Assignment({name: _read_layer(entry, known) for name, entry in layers})
-        except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
-            raise ValueError(f"{where} is damaged ({error!r}); save it again") from None
 
 
 def is_saved_assignment(value: object) -> bool:
@@ -84,6 +92,27 @@ def is_saved_assignment(value: object) -> bool:
     if isinstance(value, Mapping):
         return bool(value.get("format") == _FORMAT)
     return isinstance(value, str | os.PathLike) and Path(value).suffix.lower() == ".json"
+
+
+@contextmanager
+def _damage_in(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, zlib.error) as error:
+        raise ValueError(f"{where} is damaged ({error!r}); save it again") from None
+
+
+def _unpacked_bytes(data: Mapping[str, Any]) -> int:
+    entries = [*data["multipliers"].values(), *data["layers"].values()]
+    arrays = [entry.get("arrays", {}) for entry in entries if isinstance(entry, Mapping)]
+    return sum(_bytes_of(packed) for named in arrays for packed in named.values())
+
+
+def _bytes_of(packed: Mapping[str, Any]) -> int:
+    size = math.prod(map(int, packed["shape"])) * np.dtype(packed["dtype"]).itemsize
+    if not 0 < size <= _MOST_DEFLATION * len(packed["zlib_base64"]):
+        raise ValueError(f"an array has shape {packed['shape']}")
+    return int(size)
 
 
 def _write_layer(value: Arithmetic | Multiplier, multipliers: dict[str, Any]) -> Any:
@@ -131,10 +160,7 @@ def _pack(tensor: Tensor) -> dict[str, Any]:
 
 
 def _unpack(packed: Mapping[str, Any]) -> Tensor:
-    dtype = np.dtype(packed["dtype"])
-    size = math.prod(map(int, packed["shape"])) * dtype.itemsize
-    if not 0 < size <= _LARGEST_ARRAY_BYTES:
-        raise ValueError(f"an array has shape {packed['shape']}")
+    dtype, size = np.dtype(packed["dtype"]), _bytes_of(packed)
     stream = zlib.decompressobj()
     data = stream.decompress(base64.b64decode(packed["zlib_base64"]), size + 1)
     if not stream.eof:  # Only its end has the checksum.

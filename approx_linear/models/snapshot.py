@@ -27,6 +27,18 @@ class Snapshot:
         # `to` gives a module other buffers, but its parameters and their gradients other memory.
         self._memory = [(t, t.data) for p, _, g in self._grads for t in (p, g) if t is not None]
 
+    def has_same_parameters(self) -> bool:
+        """Whether the parameters that were copied still have their values, memory and gradients."""
+        return (
+            all(p.requires_grad == flag and p.grad is grad for p, flag, grad in self._grads)
+            and all(t.dtype is data.dtype and t.device == data.device for t, data in self._memory)
+            and all(
+                t.is_meta or torch.equal(t, value)
+                for t, value in self._values
+                if isinstance(t, nn.Parameter)
+            )
+        )
+
     def restore(self) -> None:
         for module, cls, state in self._modules:
             module.__class__ = cls

@@ -1,7 +1,6 @@
 """What stands behind a Multiplier. Each way of describing products is a subclass of Circuit."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear import _C
+from approx_linear._cached import cached_property
 from approx_linear.formats.codes import Signs
 from approx_linear.multipliers.metrics import Metrics
 

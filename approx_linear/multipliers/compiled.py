@@ -4,7 +4,6 @@ What is stored of one is a digest. It means something only to a process that has
 """
 
 import threading
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
+from approx_linear._cached import cached_property
 from approx_linear.formats.codes import (
     MAX_TABLE_BITS,
     all_pairs,

@@ -5,6 +5,7 @@ import json
 import torch
 from torch import Tensor
 
+from approx_linear.formats.limits import HEADER
 from approx_linear.multipliers.circuit_state import Fields
 
 
@@ -15,6 +16,7 @@ def write_header(version: int, fields: Fields) -> Tensor:
 
 
 def read_header(header: Tensor, newest: int, what: str) -> Fields:
+    HEADER.check(getattr(header, "nbytes", 0), f"the header of {what}")
     try:
         fields: Fields = json.loads(bytes(header.tolist()))
         is_newer = fields["version"] > newest

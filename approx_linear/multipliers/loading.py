@@ -10,7 +10,7 @@ import torch
 
 from approx_linear.formats.codes import Signs
 from approx_linear.formats.inference import Hints, Order
-from approx_linear.formats.limits import read_bytes
+from approx_linear.formats.limits import TABLE
 from approx_linear.formats.records import CModel, Mantissas, NamedCircuit, State, TruthTable
 from approx_linear.formats.sources import Source, read_circuit
 from approx_linear.formats.tables import approxtrain, reading
@@ -65,10 +65,10 @@ def load(
         m = _from_circuit(found)
     elif format is None:
         with _naming(found):
-            m = _from_bytes(read_bytes(found), found, hints, key)
+            m = _from_bytes(TABLE.read(found, "this"), found, hints, key)
     elif hints == Hints() and key is None:
         with _naming(found):
-            entries = approxtrain.read(read_bytes(found)).entries
+            entries = approxtrain.read(TABLE.read(found, "this")).entries
             m = Multiplier.from_mantissa_table(entries, format, name=found.stem)
     else:
         raise ValueError("format asks for a table of mantissas; leave out signed, order, bits, key")
@@ -87,7 +87,7 @@ def load_current(path: str | os.PathLike[str]) -> Multiplier:
 def _from_cache(file: Path) -> Multiplier:
     """Reads the bytes every time, since neither size nor time stamp shows every edit."""
     with _naming(file):
-        data = read_bytes(file)
+        data = TABLE.read(file, "this")
         digest = hashlib.sha256(data).digest()
         known = _cache.pop(file, None)
         m = known[1] if known and known[0] == digest else _from_bytes(data, file, Hints(), None)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from approx_linear.formats.codes import MAX_TABLE_BITS
+from approx_linear.formats.files import write_file
 from approx_linear.formats.records import State, TruthTable
 from approx_linear.formats.tables import approxtrain, writing
 from approx_linear.multipliers.compiled import CompiledInteger
@@ -28,7 +29,7 @@ def save(parts: Parts, path: str | os.PathLike[str], layout: str | None) -> None
             data = approxtrain.write(_significand_products(parts))
     except ValueError as error:
         raise ValueError(f"cannot save {file}: {error}. A .npz file holds any multiplier") from None
-    writing.replace(file.resolve(), data)
+    write_file(file, data)
 
 
 def _state(parts: Parts) -> State:

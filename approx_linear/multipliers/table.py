@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
+from approx_linear._cached import cached_property
 from approx_linear.formats.codes import (
     MAX_BITS,
     MIN_BITS,

@@ -1,7 +1,6 @@
 """A built-in integer multiplier of more than 8 bits, which the kernels compute from its formula."""
 
 import hashlib
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from approx_linear import _C
+from approx_linear._cached import cached_property
 from approx_linear.formats.codes import (
     MAX_TABLE_BITS,
     Signs,

@@ -4,13 +4,14 @@ import csv
 import dataclasses
 import io
 import os
-from pathlib import Path
 from typing import Any, TypeAlias
 
+from approx_linear.formats.files import write_file
+from approx_linear.formats.names import printable
 from approx_linear.multipliers import Metrics, Multiplier
 from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.records import Point, Record, SearchRecord, SensitivityRecord, SweepRecord
-from approx_linear.report.text import UNKNOWN, printable, spell
+from approx_linear.report.text import UNKNOWN, spell
 
 Row: TypeAlias = dict[str, Any]
 """One row, by column. A figure that is missing is None."""
@@ -77,7 +78,7 @@ def write_csv(record: Record, path: str | os.PathLike[str]) -> None:
     csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
     text = buffer.getvalue()
     # Excel reads UTF-8 only after a byte-order mark, which other readers trip over.
-    Path(path).expanduser().write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
+    write_file(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def _cell(value: object) -> object:

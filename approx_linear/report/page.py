@@ -7,12 +7,13 @@ import os
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
 from approx_linear._version import __version__
+from approx_linear.formats.files import write_file
+from approx_linear.formats.names import printable
 from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.export import METRICS, facts
 from approx_linear.report.records import (
@@ -22,7 +23,7 @@ from approx_linear.report.records import (
     SweepRecord,
     SweepRow,
 )
-from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, printable, unsaid
+from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, unsaid
 
 _NO_FIGURES = "The figures need matplotlib; run `pip install 'approx_linear[report]'`"
 _HEADINGS = {
@@ -54,7 +55,7 @@ def write_html(
         error_maps=_error_maps(sections) if can_draw else [],
         draw=partial(_draw, metric=metric) if can_draw else None,
     )
-    Path(path).expanduser().write_text(page, encoding="utf-8")
+    write_file(path, page.encode())
 
 
 def _sections(records: Sequence[Record]) -> list[_Section]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from approx_linear.formats.names import printable
 from approx_linear.report.records import SearchRecord, SensitivityRecord, SweepRecord
 from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, table, unsaid
 
@@ -9,7 +10,7 @@ from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, table, unsaid
 def sweep_text(sweep: SweepRecord) -> str:
     lines = [("Multiplier", "Score", "Drop", "Energy")]
     lines += [(row.name, *_figures(row.score, row.drop, row.energy)) for row in sweep.rows]
-    errors = [f"{row.name}: {row.error}" for row in sweep.rows if row.error]
+    errors = [_error(row.name, row.error) for row in sweep.rows if row.error]
     texts = [unsaid(row.name, sweep.setup.layers, row.arithmetics) for row in sweep.rows]
     energy = f"Energy: {sweep.setup.energy.label}"
     return "\n".join([_with_arithmetic(lines, texts), energy, *errors])
@@ -21,7 +22,7 @@ def sensitivity_text(sensitivity: SensitivityRecord) -> str:
     for name, rows in sensitivity.by_name().items():
         lines.append((name, *(fixed(row.drop, "error") for row in rows)))
         texts.append(unsaid(name, layers, [row.arithmetic for row in rows]))
-    errors = {f"{row.name}: {row.error}": None for row in sensitivity.rows if row.error}
+    errors = {_error(row.name, row.error): None for row in sensitivity.rows if row.error}
     return "\n".join([_with_arithmetic(lines, texts), *errors])
 
 
@@ -35,6 +36,10 @@ def search_text(search: SearchRecord) -> str:
         lines.append((mark, *figures, *confirmed, *search.names(point).values()))
     notes = [UNCONFIRMED] if search.best and not is_confirmed else []
     return "\n".join([table(lines), f"Energy: {setup.energy.label}", *notes])
+
+
+def _error(name: str, error: str) -> str:
+    return "\n".join(map(printable, f"{printable(name)}: {error}".split("\n")))
 
 
 def _with_arithmetic(lines: Sequence[Sequence[str]], texts: Sequence[str]) -> str:

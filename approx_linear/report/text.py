@@ -5,14 +5,10 @@ from collections.abc import Iterable, Sequence
 from tabulate import tabulate
 
 from approx_linear.arithmetic import Arithmetic
+from approx_linear.formats.names import printable
 
 UNKNOWN = "unknown"
 UNCONFIRMED = "The best was not confirmed on other data, where it is likely to drop more."
-
-
-def printable(text: str) -> str:
-    """With escapes for control characters, and for bytes of a file's name that are not UTF-8."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def fixed(value: float | None, missing: str = "") -> str:
@@ -42,7 +38,7 @@ def table(rows: Sequence[Sequence[object]], left: int = 1, last: str = "right") 
     """
     rest = len(rows[0]) - left
     return tabulate(
-        rows,
+        [[printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows],
         tablefmt="plain",
         missingval="-",
         disable_numparse=True,

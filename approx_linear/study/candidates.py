@@ -10,9 +10,11 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
+from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats.codes import Signs
+from approx_linear.formats.limits import COST_SHEET
 from approx_linear.multipliers import Multiplier, load
-from approx_linear.multipliers.builtin import BUILTINS, builtin_name, exact_name
+from approx_linear.multipliers.builtin import BUILTINS, builtin_name
 from approx_linear.multipliers.parts import COSTS
 
 Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
@@ -101,28 +103,33 @@ def _expand(item: object) -> Iterator[Candidate]:
     elif _is_on_disk(item):
         path = Path(item).expanduser()
         yield from _folder(path) if path.is_dir() else _file(path, [])
-    elif isinstance(item, str) and ";" in item and _is_on_disk(item.partition(";")[0].strip()):
-        # As in "circuits/; weight_format=int4", which gives the fields to every circuit there.
-        source, _, fields = item.partition(";")
-        for found in _expand(source.strip()):
-            m, name = found.multiplier, f"{found.name};{fields}"
-            yield found if m is None else _attempt(name, partial(with_fields, m, fields))
+    elif isinstance(item, str):
+        yield from _text(item)
     else:
         yield _attempt(os.fspath(item), partial(resolve, item))
+
+
+def _text(text: str) -> Iterator[Candidate]:
+    """A text such as "circuits/; weight_format=int4" gives its fields to every circuit there."""
+    try:
+        source, fields = parse(text)
+    except ValueError as error:
+        yield Candidate(text, None, str(error))
+        return
+    if not _is_on_disk(source):
+        yield _attempt(text, partial(resolve, text))
+        return
+    for found in _expand(source):
+        if found.multiplier is None or not fields:
+            yield found
+        else:
+            name = found.name + text.partition(source)[2]
+            yield _attempt(name, partial(with_fields, found.multiplier, fields, name))
 
 
 def _is_on_disk(item: str | os.PathLike[str]) -> bool:
     """A built-in's name hides a file's. `Path.exists` would raise on a name that is too long."""
     return bool(item) and item not in BUILTINS and os.path.exists(Path(item).expanduser())  # noqa: PTH110
-
-
-def with_fields(m: Multiplier, fields: str) -> Arithmetic:
-    """The multiplier with the fields that follow the first semicolon of an Arithmetic's text."""
-    stand_in = "exact" if m.is_float else exact_name(m.bits, m.signs)
-    try:
-        return Arithmetic(f"{stand_in};{fields}").replace(multiplier=m)
-    except ValueError as error:
-        raise ValueError(str(error).replace(f"'{stand_in}", f"'{m.name}")) from None
 
 
 def _folder(folder: Path) -> Iterator[Candidate]:
@@ -131,10 +138,11 @@ def _folder(folder: Path) -> Iterator[Candidate]:
     sheet: Sheet = []
     for file in sheets:
         try:
+            COST_SHEET.check_file(file, "it")
             with file.open(encoding="utf-8-sig", errors="replace", newline="") as lines:
                 for row in csv.DictReader(lines, skipinitialspace=True):
                     sheet.append({k.strip(): cell.strip() for k, cell in row.items() if k and cell})
-        except csv.Error as error:
+        except (csv.Error, ValueError) as error:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
     for file in files:
         if file not in sheets:

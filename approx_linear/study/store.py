@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from approx_linear.formats.limits import SCORES
+
 _FORMAT = "approx_linear.scores"
 _VERSION = 1
 _START = json.dumps({"format": _FORMAT}).removesuffix("}").encode()
@@ -20,7 +22,7 @@ class Store:
         path.touch()
 
     def read(self) -> dict[str, float]:
-        lines = self.path.read_bytes().strip().splitlines()
+        lines = SCORES.read(self.path).strip().splitlines()
         if lines and not (lines[0].startswith(_START) or _START.startswith(lines[0])):
             raise ValueError(f"{self.path} is not a store of scores; pass another file as store")
         scores = {}

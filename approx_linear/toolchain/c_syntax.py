@@ -13,6 +13,8 @@ from dataclasses import dataclass
 import tree_sitter_cpp
 from tree_sitter import Language, Parser
 
+from approx_linear._cached import cached_property
+
 _GRAMMAR = Language(tree_sitter_cpp.language())
 _LITERALS = ("string_literal", "char_literal")
 _BLOCKS = ("compound_statement", "initializer_list")
@@ -41,12 +43,12 @@ class Group:
         last = "".join(_WORD_OR_MARK.findall(self.before)[-1:])
         return last if last.isidentifier() else None
 
-    @functools.cached_property
+    @cached_property
     def words(self) -> list[str]:
         """Its words and punctuation marks, in order. A literal is one mark."""
         return _WORD_OR_MARK.findall(self.code)
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(_WORD.findall(self.code))
 

@@ -2,6 +2,7 @@
 
 An entry is one file, written in a scratch folder and renamed into place once it is whole. There
 are no locks: two runs may both build an entry, and a killed run leaves only its scratch folder.
+Its name ends in a digest of its bytes, since loading a damaged library would kill the process.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import platformdirs
 
 _VERSION = "v1"
 _SCRATCH = "scratch-"
+_CHECKSUM_DIGITS = 16
 _ABANDONED_AFTER_S = 24 * 60 * 60
 
 
@@ -56,18 +58,23 @@ def cached(
     build: Callable[[Path], object],
     is_current: Callable[[Path], bool] = Path.is_file,
 ) -> Path:
-    """The entry for `key`. If there is none, `build(path)` writes it in a scratch folder."""
-    entry = folder() / f"{digest(*key)}{suffix}"
-    if entry.is_file() and is_current(entry):
-        return entry
-    _remove_abandoned(entry.parent)
+    """The entry for `key`. If none is whole, `build(path)` writes it in a scratch folder."""
+    cache, stem = folder(), digest(*key)
+
+    def name_for(file: Path) -> str:
+        return f"{stem}-{digest(file.read_bytes())[:_CHECKSUM_DIGITS]}{suffix}"
+
+    for entry in cache.glob(f"{stem}-*{suffix}"):
+        with contextlib.suppress(OSError):
+            if entry.name != name_for(entry):
+                entry.unlink()
+            elif is_current(entry):
+                return entry
+    _remove_abandoned(cache)
     with scratch() as work:
         built = work / f"entry{suffix}"
         build(built)
-        with built.open("rb") as file:
-            os.fsync(file.fileno())
-        built.replace(entry)
-    return entry
+        return built.replace(cache / name_for(built))
 
 
 def _remove_abandoned(cache: Path) -> None:

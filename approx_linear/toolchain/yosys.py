@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ _CELLS = {
 _TO_GATES = (
     "proc -noopt; opt_expr -keepdc; flatten; memory_collect; memory_map; techmap; aigmap; opt_clean"
 )
+_ODD = re.compile(r'[\x00-\x1f"\\*?\[\ud800-\udfff]')
 
 
 class Design:
@@ -56,7 +58,7 @@ class Design:
             own, netlist, listed = (entry.with_name(n) for n in ("source.v", "out.json", "out.d"))
             own.write_text(text, encoding="utf-8")
             given = _digests(files)
-            plain = [_without_bom(file, entry.parent / str(i)) for i, file in enumerate(files)]
+            plain = [_readable(file, entry.parent / str(i)) for i, file in enumerate(files)]
             command: list[str | Path] = [program, "-q", "-q", "-p", script, *plain, own]
             command += ["-o", netlist, "-E", listed]
             what = f"reading {self.label} with Yosys"
@@ -67,7 +69,8 @@ class Design:
                     child.run([*command, "-f", "verilog"], what, self._timeout, folder)
                 except ValueError:
                     raise ValueError(str(error).replace(str(own), "<source>")) from None
-            names = re.findall(r"(?:\\ |\S)+", listed.read_text().partition(": ")[2])
+            dependencies = os.fsdecode(listed.read_bytes()).partition(": ")[2]
+            names = re.findall(r"(?:\\ |\S)+", dependencies)
             read = {folder / name.replace("\\ ", " ") for name in names} - {own, *plain}
             modules = json.loads(netlist.read_text(errors="replace"))["modules"]
             entry.write_text(json.dumps({"read": _digests(list(read)) | given, "modules": modules}))
@@ -84,14 +87,19 @@ class Design:
         return modules
 
 
-def _without_bom(file: Path, folder: Path) -> Path:
-    """The file, or a copy in a new folder: Yosys silently finds nothing after a byte order mark."""
+def _readable(file: Path, folder: Path) -> Path:
+    """The file, or a copy in a new folder if Yosys would trip over it.
+
+    Yosys silently finds nothing after a byte order mark, and writes a file's name into its own
+    input and output unescaped.
+    """
     data = file.read_bytes()
-    if not data.startswith(codecs.BOM_UTF8):
+    if not data.startswith(codecs.BOM_UTF8) and not _ODD.search(str(file)):
         return file
     folder.mkdir()
-    (folder / file.name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
-    return folder / file.name
+    copy = folder / _ODD.sub("_", file.name)
+    copy.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+    return copy
 
 
 def _digests(files: Sequence[Path]) -> dict[str, str]:

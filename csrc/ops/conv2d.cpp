@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/operands.h"
 #include "ops/run.h"
 
@@ -25,17 +27,25 @@ WindowAxis window_axis(Axis& axis, int64_t taps, int64_t stride, int64_t dilatio
     reject("got stride ", stride, ", dilation ", dilation, " and padding (", before, ", ", after,
            "); the first two must be positive and the padding not negative");
   }
-  const int64_t padded = before + axis.size + after, span = (taps - 1) * dilation + 1;
-  if (padded < span) {
-    reject("the kernel spans ", span, " pixels, but the padded input has only ", padded,
+  int64_t padded = 0, reach = 0;
+  if (__builtin_add_overflow(before, after, &padded) ||
+      __builtin_add_overflow(padded, axis.size, &padded) ||
+      __builtin_mul_overflow(taps - 1, dilation, &reach) || reach == INT64_MAX) {
+    reject("a dilation of ", dilation, " with padding (", before, ", ", after,
+           ") spans more than 2^63 pixels; use smaller ones");
+  }
+  if (padded <= reach) {
+    reject("the kernel spans ", reach + 1, " pixels, but the padded input has only ", padded,
            "; use a larger input or more padding");
   }
-  const int64_t outputs = (padded - span) / stride + 1;
+  const int64_t outputs = (padded - reach - 1) / stride + 1;
   if (taps == 1 && before == 0) {  // Pixels that are stepped over need no codes.
-    axis = {ceil_div(axis.size, stride), axis.stride * stride};
+    const int64_t step = std::clamp<int64_t>(axis.size, 1, stride);
+    axis = {ceil_div(axis.size, step), axis.stride * step};
     return {outputs, 1, 1};
   }
-  return {outputs, stride, dilation};
+  // A step that is never taken may be of any size.
+  return {outputs, outputs > 1 ? stride : 1, taps > 1 ? dilation : 1};
 }
 
 // Splits an axis into groups and what each group holds.
@@ -79,6 +89,8 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
       window_axis(p.x.y, p.w.y.size, stride[0], dilation[0], padding_before[0], padding_after[0]);
   p.width =
       window_axis(p.x.x, p.w.x.size, stride[1], dilation[1], padding_before[1], padding_after[1]);
+
+  check_sizes(p);
 
   OptionalTensor bias_values = bias;
   p.bias = bias_of(bias_values, channels, x);

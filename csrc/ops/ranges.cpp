@@ -1,4 +1,6 @@
 // The range of each row of a tensor, as it is or as a scale and a zero point.
+#include <torch/csrc/stable/ops.h>
+
 #include "ops/backend.h"
 #include "ops/operands.h"
 
@@ -13,6 +15,17 @@ int64_t rows_of(const Tensor& values, int64_t dims) {
   int64_t rows = 1;
   for (int64_t dim = 0; dim < dims; ++dim) rows *= values.size(dim);
   return rows;
+}
+
+// An expanded dimension within a row repeats values, and may be far too long to scan.
+Tensor without_repeats(Tensor values, int64_t dims) {
+  if (values.is_contiguous()) return values;
+  for (int64_t dim = dims; dim < values.dim(); ++dim) {
+    if (values.stride(dim) == 0 && values.size(dim) > 1) {
+      values = torch::stable::narrow(values, dim, 0, 1);
+    }
+  }
+  return values;
 }
 
 // The range of a row is that of the ends of its parts' ranges, which find(out) writes.
@@ -60,7 +73,7 @@ Tensor ranges(const Tensor& values, int64_t dims) {
   const int64_t sizes[] = {rows_of(values, dims), 2};
   const Backend backend(values);
   Tensor out = allocate(values, ScalarType::Float, sizes);
-  fill_ranges(backend, values, dtype, dims,
+  fill_ranges(backend, without_repeats(values, dims), dtype, dims,
               {.ranges = static_cast<Range*>(out.mutable_data_ptr())});
   return out;
 }
@@ -77,7 +90,7 @@ std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string
     found.push_back(allocate(values, ScalarType::Int, {&rows, 1}));
     out.zero_points = static_cast<int32_t*>(found[1].mutable_data_ptr());
   }
-  fill_ranges(backend, values, dtype, dims, out);
+  fill_ranges(backend, without_repeats(values, dims), dtype, dims, out);
   return found;
 }
 

@@ -162,7 +162,34 @@ void run_slices(const Contraction& product, Kernel kernel, const Backend& backen
 
 }  // namespace
 
+void check_sizes(const Contraction& contraction) {
+  const Contraction& p = contraction;
+  // In doubles, which cannot overflow. The limit leaves room for alignment and for 4-byte codes.
+  constexpr double kMostElements = 0x1p52;
+  const auto count = [](std::initializer_list<int64_t> sizes) {
+    double total = 1;
+    for (const int64_t size : sizes) total *= static_cast<double>(std::max<int64_t>(size, 1));
+    return total;
+  };
+  const double window = count({p.x.channel.size, (p.w.y.size - 1) * p.height.dilation + 1,
+                               (p.w.x.size - 1) * p.width.dilation + 1, p.code_bytes()});
+  if (window > kLargestCount) {
+    reject("one output reads ", window, " bytes of codes, and the limit is ", kLargestCount,
+           "; use a smaller dilation, or split the inner dimension and add the results");
+  }
+  const int64_t groups = p.x.group.size, images = p.x.image.size;
+  const double largest =
+      std::max({count({groups, images, p.x.channel.size, p.padded_height(), p.padded_width()}),
+                count({groups, p.w.image.size, p.w.channel.size, p.w.y.size, p.w.x.size}),
+                count({groups, images, p.w.image.size, p.height.outputs, p.width.outputs})});
+  if (largest > kMostElements) {
+    reject("a padded operand or the result has ", largest,
+           " elements, and the limit is 2^52; use less padding or a smaller batch");
+  }
+}
+
 void run(const Contraction& product, Kernel kernel, const Tensor& input) {
+  check_sizes(product);
   run_slices(product, kernel, Backend(input), input);
 }
 

@@ -7,6 +7,9 @@
 
 namespace approx {
 
+// Refuses a contraction whose counts could overflow, or whose one output cannot be computed.
+void check_sizes(const Contraction& contraction);
+
 // A product that needs too much scratch memory, or indices beyond 32 bits, runs in slices.
 // `input` names the device. No size of the product is zero.
 void run(const Contraction& product, Kernel kernel, const Tensor& input);

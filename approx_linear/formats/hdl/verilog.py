@@ -11,6 +11,7 @@ from approx_linear.formats.c import trials
 from approx_linear.formats.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS, Signs
 from approx_linear.formats.hdl.netlist import Netlist
 from approx_linear.formats.inference import Hints
+from approx_linear.formats.limits import DESIGN
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
 from approx_linear.toolchain.c_source import without_spare_parts
 from approx_linear.toolchain.probe import Probe
@@ -30,7 +31,7 @@ def read(
     texts = (
         [source]
         if isinstance(source, str)
-        else [f.read_text("utf-8-sig", "replace") for f in files]
+        else [DESIGN.read(file).decode("utf-8-sig", "replace") for file in files]
     )
     design = Design(source, timeout)
     top = _find_top(design, top, [file.stem for file in files[:1]])

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from approx_linear.formats.limits import check_bytes, check_shape
+from approx_linear.formats.limits import TABLE, Limit, check_shape
 from approx_linear.formats.records import State
 from approx_linear.formats.tables.grid import NOT_A_PRODUCT, Grid, are_products, pick
 
@@ -53,11 +53,11 @@ def from_tensor(tensor: Tensor, name: str) -> NDArray[Any]:
     return array
 
 
-def open_zip(data: bytes) -> zipfile.ZipFile:
+def open_zip(data: bytes, limit: Limit = TABLE) -> zipfile.ZipFile:
     """The archive, once its contents are known to be within the limit."""
     with library_errors("archive"):
         archive = zipfile.ZipFile(io.BytesIO(data))
-    check_bytes(sum(member.file_size for member in archive.infolist()), "the unpacked archive")
+    limit.check(sum(member.file_size for member in archive.infolist()), "the unpacked archive")
     methods = {member.compress_type for member in archive.infolist()}
     if methods - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:  # Others unpack without a bound.
         raise ValueError("the archive is not compressed as NumPy or torch do it; save it again")

@@ -6,6 +6,7 @@ from approx_linear.formats import text
 from approx_linear.formats.inference import Hints
 from approx_linear.formats.records import Mantissas, State, TruthTable
 from approx_linear.formats.tables import (
+    accounting,
     approxtrain,
     arrays,
     c_array,
@@ -64,7 +65,7 @@ def _read_text(data: bytes, key: str | None) -> Grid:
     if c_array.is_array(content):
         return c_array.read(content, key)
     _refuse_key(key)
-    products, gradients = triples.sections(content)
+    products, gradients = triples.sections(accounting.with_minus_signs(content))
     if gradients or triples.columns(products):
         return triples.read(products, gradients)
     return delimited.read(products)

@@ -1,6 +1,5 @@
-"""Picks the writer for a file, and replaces the file in one step."""
+"""Picks the writer for a table file."""
 
-import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -57,15 +56,3 @@ def find_layout(file: Path, layout: str | None, is_float: bool) -> str:
     if layout not in _LAYOUTS:
         raise ValueError(f"layout is {layout!r}; pass one of {', '.join(map(repr, _LAYOUTS))}")
     return layout
-
-
-def replace(file: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, and a failed write leaves the old one."""
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(file)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(file)) from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox, offset_copy
 
+from approx_linear.formats.names import printable
 from approx_linear.report.figures import style
 from approx_linear.report.figures.style import (
     BLUE,
@@ -21,7 +22,7 @@ from approx_linear.report.figures.style import (
 )
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import SearchRecord, Setup, SweepRecord
-from approx_linear.report.text import UNKNOWN, printable
+from approx_linear.report.text import UNKNOWN
 
 _SIZE = 6.4, 4.2
 _LEGEND_GAP = 0.46  # In inches, for the ticks and the label above it.

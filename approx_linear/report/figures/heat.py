@@ -7,10 +7,11 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
+from approx_linear.formats.names import printable
 from approx_linear.report.figures import style
 from approx_linear.report.figures.style import DARK, LABEL, LIGHT, LITERAL, SMALL
 from approx_linear.report.records import SensitivityRecord
-from approx_linear.report.text import UNKNOWN, printable
+from approx_linear.report.text import UNKNOWN
 
 _MOST_NUMBERED_LAYERS = 14
 _DECADES = 2  # Of drops that the colours tell apart, below the largest.

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from approx_linear.report.text import printable
+from approx_linear.formats.names import printable
 
 # From Okabe and Ito's palette, which readers of any colour vision can tell apart.
 BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
