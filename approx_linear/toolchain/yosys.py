@@ -1,13 +1,15 @@
-"""Turns Verilog into a netlist with Yosys."""
+"""Runs Yosys in a child process: the one in pyosys, or else an installed one."""
 
 import codecs
+import importlib.util
 import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from approx_linear.toolchain import cache, child
 
@@ -27,6 +29,54 @@ _TO_GATES = (
     "proc -noopt; opt_expr -keepdc; flatten; memory_collect; memory_map; techmap; aigmap; opt_clean"
 )
 _ODD = re.compile(r'[\x00-\x1f"\\*?\[\ud800-\udfff]')
+
+# pyosys is a library, which ends its process on an error.
+_PYOSYS = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from pyosys import libyosys as ys; "
+    "ys.run_pass('script ' + sys.argv[2], ys.Design())"
+)
+
+
+class Yosys(NamedTuple):
+    command: list[str]
+    """Takes a script's name as one more argument."""
+    binary: Path
+    share: Path
+    """The folder that scripts call `+/`."""
+    has_slang: bool
+
+
+def find() -> Yosys:
+    if (package := importlib.util.find_spec("pyosys")) and package.origin:
+        folder = Path(package.origin).parent
+        command = [sys.executable, "-I", "-S", "-c", _PYOSYS, str(folder.parent)]
+        return Yosys(command, folder / "libyosys.so", folder / "share", True)
+    if program := shutil.which("yosys"):
+        binary = Path(program).resolve()
+        return Yosys([program, "-q", "-q", "-s"], binary, binary.parents[1] / "share/yosys", False)
+    raise RuntimeError(
+        "this needs Yosys; run `pip install 'approx_linear[hdl]'`, or put one on PATH with "
+        "`apt install yosys` or `conda install -c conda-forge yosys`"
+    )
+
+
+def run(script: str, files: Mapping[str, str | bytes], what: str, timeout: float) -> str:
+    """The text that a script writes to the file `result`. It is cached.
+
+    The script runs in a folder of its own that holds `files`, by their names. `what` is the subject
+    of an error's sentence, as in "reading mul.v with Yosys".
+    """
+    yosys = find()
+
+    def build(entry: Path) -> None:
+        work = entry.parent
+        for name, data in {**files, "script.ys": script}.items():
+            (work / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        child.run([*yosys.command, "script.ys"], what, timeout, work)
+        (work / "result").rename(entry)
+
+    key = [f"{yosys.binary} {yosys.binary.stat().st_mtime_ns}", script, *files, *files.values()]
+    return cache.cached(key, ".txt", build).read_text("utf-8", "replace")
 
 
 class Design:
