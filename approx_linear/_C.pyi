@@ -35,6 +35,17 @@ def prepare_table(
 ) -> tuple[NDArray[np.uint8], str]: ...
 def terms(spec: str, /) -> int | None: ...
 
+LIMB_LIMITS: tuple[int, int, int]  # the most terms, the most runs, the greatest shift
+
+def row_lattice(matrix: NDArray[np.int64], /) -> NDArray[np.int64] | None: ...
+def pack_limbs(
+    spec: str,
+    shifts: Sequence[int],
+    terms: Sequence[NDArray[np.int8]],
+    offsets: Sequence[NDArray[np.int64]],
+    /,
+) -> tuple[NDArray[np.uint8], str]: ...
+
 class FloatFamily:
     sum: ClassVar[FloatFamily]
     product: ClassVar[FloatFamily]

@@ -38,6 +38,8 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
   define("quantize(" + operand + ") -> Tensor");
   define("dequantize(Tensor(a!) out, " + operand + ", Tensor? map) -> ()");
   define("mask_clipped(Tensor(a!) grad, " + operand + ") -> ()");
+  define("stack_terms(" + operand + ", Tensor maps, ScalarType dtype) -> Tensor");
+  define("unstack_terms(Tensor stacked, " + operand + ", Tensor maps) -> Tensor");
   define(
       "lookup_gradient(Tensor grad, Tensor p, Tensor q, Tensor q_scale, Tensor? q_zero_point, "
       "Tensor table) -> Tensor");
@@ -52,6 +54,8 @@ STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("quantize", TORCH_BOX(&approx::ops::quantize));
   library.impl("dequantize", TORCH_BOX(&approx::ops::dequantize));
   library.impl("mask_clipped", TORCH_BOX(&approx::ops::mask_clipped));
+  library.impl("stack_terms", TORCH_BOX(&approx::ops::stack_terms));
+  library.impl("unstack_terms", TORCH_BOX(&approx::ops::unstack_terms));
   library.impl("lookup_gradient", TORCH_BOX(&approx::ops::lookup_gradient));
 }
 

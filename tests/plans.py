@@ -100,7 +100,48 @@ _TABLES = {
 HOSTILE = list(_TABLES)
 
 
+def shifted_terms(bits, terms, seed=0):
+    """A wide table that sums an outer product for each (reach of x, reach of w, shift)."""
+    return sum(
+        integers(-x, x, 1 << bits[0], 1, seed=seed + 2 * i)
+        * integers(-w, w, 1 << bits[1], seed=seed + 2 * i + 1)
+        << shift
+        for i, (x, w, shift) in enumerate(terms)
+    )
+
+
+def _wide_offsets(bits, x_reach, w_reach):
+    return integers(-x_reach, x_reach, 1 << bits[0], 1, seed=70) + integers(
+        -w_reach, w_reach, 1 << bits[1], seed=71
+    )
+
+
+# Wide tables with limbs. test_limbs.py checks that they have the runs that their names promise.
+_WIDE_TABLES = {
+    "limbs_of_one_term": (lambda: shifted_terms((9, 3), [(127, 127, 13)]), False),
+    "limbs_with_offsets": (
+        lambda: (
+            shifted_terms((10, 9), [(30000, 9000, 0), (100, 3, 19), (5, 5, 3)])
+            + _wide_offsets((10, 9), 2**29, 2**29)
+        ),
+        (True, False),
+    ),
+    "limbs_in_many_runs": (
+        lambda: (
+            shifted_terms((9, 11), [(120, 120, shift) for shift in (0, 3, 5, 9, 12, 16)])
+            + _wide_offsets((9, 11), 0, 999)
+        ),
+        True,
+    ),
+    "limbs_in_three_groups": (
+        lambda: shifted_terms((7, 10), [(3000, 3000, 0)] * 9) + _wide_offsets((7, 10), 999, 0),
+        (False, True),
+    ),
+}
+HOSTILE_LIMBS = list(_WIDE_TABLES)
+
+
 @functools.cache
 def hostile(name):
-    table, signed = _TABLES[name]
+    table, signed = (_TABLES | _WIDE_TABLES)[name]
     return al.Multiplier.from_table(table(), signed, name=name)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from plans import OLDER_GPU, limits
+from plans import OLDER_GPU, limits, shifted_terms
 
 import approx_linear as al
 from approx_linear import _C, reference
@@ -22,7 +22,15 @@ def draw_multiplier(seed):
     torch.manual_seed(seed)
     signed = (draw.random() < 0.5, draw.random() < 0.5)
     bits = [draw.choice([8, 8, draw.randint(2, 8)]) for _ in range(2)]
-    kind = seed % 6
+    kind = seed % 7
+    if kind == 6:
+        bits = [draw.randint(9, 11), draw.randint(2, 9)][:: draw.choice([1, -1])]
+        widths = [(draw.randint(1, 13), draw.randint(1, 13)) for _ in range(draw.randint(1, 8))]
+        terms = [(1 << x, 1 << w, draw.randint(0, 27 - x - w)) for x, w in widths]
+        table = shifted_terms(bits, terms, seed)
+        for shape in draw.sample([(1 << bits[0], 1), (1 << bits[1],)], draw.randint(0, 2)):
+            table += torch.randint(-(1 << 28), 1 << 28, shape)
+        return al.Multiplier.from_table(table, signed)
     if kind <= 1:
         if kind == 1:
             bits = [draw.randint(9, 16), draw.randint(2, 16)][:: draw.choice([1, -1])]
@@ -45,7 +53,7 @@ def draw_multiplier(seed):
 class Case:
     def __init__(self, seed, device):
         self.draw, self.device = random.Random(seed), device
-        self.m = draw_multiplier(self.draw.randrange(6 + min(seed // 8, 190)))
+        self.m = draw_multiplier(self.draw.randrange(7 + min(seed // 8, 190)))
         self.dtype = self.draw.choice([torch.float32, torch.float16, torch.bfloat16])
         torch.manual_seed(seed)
 

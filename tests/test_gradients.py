@@ -14,7 +14,9 @@ import approx_linear as al
 from approx_linear import reference
 from approx_linear.formats.codes import all_codes, all_pairs, code_range
 from approx_linear.functional import operators
-from approx_linear.functional.gradients import backward, check_gradient, lookup
+from approx_linear.functional.gradients import backward, check_gradient, lookup, stacked
+from approx_linear.functional.gradients.derivatives import low_rank
+from approx_linear.functional.gradients.estimators import resolve
 from approx_linear.functional.window import Window
 
 BOTH = (True, True)
@@ -28,22 +30,40 @@ def _exact_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def noisy(bits, signed):
-    """An asymmetric multiplier with an offset, which carries unrelated gradient tables."""
+def noisy(bits, signed, rank=None):
+    """An asymmetric multiplier with an offset, which carries unrelated gradient tables.
+
+    Up to 4 bits on one side, or with a `rank`, all its tables have few terms.
+    """
     x, w = all_pairs(bits, signed)
     random = np.random.default_rng(1)
-    table = x * w + 5 * x - 3 * w + random.integers(0, 200, x.shape)
-    d_x, d_w = random.normal(0, 50, (2, *x.shape))
+    noise, (d_x, d_w) = random.integers(0, 200, x.shape), random.normal(0, 50, (2, *x.shape))
+    if rank:
+        noise = noise[:, :rank] // 20 @ (noise[:rank] // 20)
+        d_x, d_w = d_x[:, :rank] @ d_x[:rank] / 50, d_w[:, :1] @ d_w[:1] / 50
+    table = x * w + 5 * x - 3 * w + noise
     return al.Multiplier.from_table(table, signed).with_gradients(d_x, d_w)
 
 
 @pytest.fixture(
     scope="module",
-    params=[((8, 8), True), ((8, 8), False), ((4, 6), True), ((5, 4), (False, True))],
+    params=[
+        ((8, 8), True),
+        ((8, 8), False),
+        ((5, 6), (True, False)),
+        ((4, 6), True),
+        ((5, 4), (False, True)),
+        ((8, 8), False, 3),
+    ],
     ids=str,
 )
 def m(request):
     return noisy(*request.param)
+
+
+@pytest.fixture(params=[(4, 4), (5, 6)], ids=["terms", "look-ups"])
+def small(request):
+    return noisy(request.param, False)
 
 
 def linear_backward(grad, x, x_range, w, w_range, m, gradient, needs):
@@ -225,8 +245,8 @@ def test_a_float_multiplier_has_the_exact_gradient(device, gradient):
 
 @pytest.mark.parametrize("gradient", ESTIMATORS)
 @pytest.mark.parametrize("needs", [(True, False), (False, True), (False, False)], ids=str)
-def test_only_what_is_needed_comes_back(device, gradient, needs):
-    m = noisy((4, 4), False)
+def test_only_what_is_needed_comes_back(device, small, gradient, needs):
+    m = small
     w_shape, window, groups = CONVOLUTIONS["plain"]
     images = (*conv2d_case(device, w_shape, window, groups), m, gradient, window, groups)
     rows = (*linear_case(device), m, gradient)
@@ -239,8 +259,8 @@ def test_only_what_is_needed_comes_back(device, gradient, needs):
 
 @pytest.mark.parametrize("gradient", ESTIMATORS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
-def test_gradients_have_their_operands_dtype_and_layout(device, gradient, dtype):
-    m = noisy((4, 4), False)
+def test_gradients_have_their_operands_dtype_and_layout(device, small, gradient, dtype):
+    m = small
     grad, x, x_range, w, w_range = linear_case(device, (3, 5, 19), (3, 7, 19), 0, 2)
     case = (grad.to(dtype), x.half(), x_range, w.mT.contiguous().mT, w_range, m, gradient)
     grad_x, grad_w = linear_backward(*case, BOTH)
@@ -250,8 +270,8 @@ def test_gradients_have_their_operands_dtype_and_layout(device, gradient, dtype)
 
 
 @pytest.mark.parametrize("gradient", ESTIMATORS)
-def test_empty_operands_give_zeros(device, gradient):
-    m = noisy((4, 4), True)
+def test_empty_operands_give_zeros(device, small, gradient):
+    m = small
     for x_shape, w_shape in [((0, 5), (3, 5)), ((2, 0), (3, 0)), ((2, 5), (0, 5))]:
         grads = linear_backward(*linear_case(device, x_shape, w_shape), m, gradient, BOTH)
         assert [(g.shape, g.any().item()) for g in grads] == [(x_shape, False), (w_shape, False)]
@@ -294,6 +314,53 @@ def test_the_passes_equal_the_reference(device, dtype, layout, bits, signed):
             assert torch.equal(grad.cpu(), kept.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "heads", "sliced", "misaligned"])
+def test_stacking_and_unstacking_equal_the_reference(device, dtype, layout):
+    values = LAYOUTS[layout](torch.randn(4, 6, 7, 104, device=device).to(dtype) + 0.5)
+    for dims, terms, term_dtype in zip((0, 1, 2, 3), (4, 1, 7, 16), [dtype, *DTYPES], strict=True):
+        range, maps = 0.7 * reference.ranges(values, dims), torch.randn(64, terms)
+        q, _ = quantize(values, range, 6, dims == 1)
+        operand = operand_of(values, range, 6, dims == 1)
+        rows = maps[q.codes]
+        shifted = rows - q.zero_point[..., None] * (torch.arange(terms) == 0)
+        found = operators.stack_terms(operand, maps.to(device), term_dtype)
+        assert torch.equal(found.cpu(), (q.scale[..., None] * shifted).to(term_dtype))
+        sums = operators.unstack_terms(found, operand, maps.to(device))
+        assert_close([sums], [(rows * found.cpu()).sum(-1)], 4 * torch.finfo(dtype).eps)
+
+
+def count_terms(m, gradient, zero_points=(False, False)):
+    terms = low_rank(resolve(gradient, m), m, torch.device("cpu"), zero_points)
+    return terms and [table.own.shape[1] for table in terms]
+
+
+def test_a_gradient_table_takes_as_many_terms_as_its_rank():
+    assert count_terms(al.multiplier("exact_int8"), "difference") == [1, 1]
+    assert count_terms(al.multiplier("exact_uint8"), "difference", BOTH) == [1, 1]
+    assert count_terms(al.multiplier("kulkarni"), "difference", BOTH) == [2, 2]
+    assert count_terms(al.multiplier("mitchell"), "difference") is None
+    m = noisy((8, 8), False, 3)
+    assert count_terms(m, "table") == count_terms(m, m.gradients) == [3, 1]
+    assert count_terms(m, "table", (False, True)) == [4, 1]
+    assert count_terms(noisy((5, 6), False), "table") is None
+
+
+def test_a_table_that_is_only_nearly_of_low_rank_keeps_its_last_term():
+    table = torch.randn(256, 2) @ torch.randn(2, 256)
+    table[7, 9] += 1e-5 * table.abs().max()
+    terms = stacked.factor(table, False, torch.device("cpu"))
+    assert terms.own.shape == (256, 3)
+    assert_close([terms.own.double() @ terms.other.double().T], [table], 2**-21)
+
+
+def test_a_zero_or_an_infinite_table(device):
+    m, case, zeros = noisy((4, 4), True), linear_case(device), torch.zeros(16, 16)
+    assert not any(grad.any() for grad in linear_backward(*case, m, (zeros, zeros), BOTH))
+    grad_x, grad_w = linear_backward(*case, m, (zeros + torch.inf, zeros), BOTH)
+    assert (grad_x.isfinite().all(), grad_w.any()) == (False, False)
+
+
 @pytest.mark.parametrize("gradient", ["ste", "slope"])
 def test_a_non_finite_operand_reaches_the_other_gradient(device, gradient):
     grad, x, x_range, w, w_range = linear_case(device)
@@ -309,6 +376,11 @@ def test_operators_pass_opcheck(device):
     quantiser = (x, scale, None, "int4")
     map = torch.randn(16, device=device)
     torch.library.opcheck(ops.dequantize, (torch.zeros_like(x).half(), *quantiser, map))
+    maps = torch.randn(16, 3, device=device)
+    torch.library.opcheck(ops.stack_terms, (*quantiser, maps, torch.float16))
+    torch.library.opcheck(
+        ops.unstack_terms, (ops.stack_terms(*quantiser, maps, x.dtype), *quantiser, maps)
+    )
     torch.library.opcheck(ops.mask_clipped, (torch.ones_like(x), *quantiser))
     p, q = (torch.randint(16, (2, n, 32), dtype=torch.uint8, device=device) for n in (3, 200))
     grad, table = torch.randn(2, 200, 3, device=device), torch.randn(16, 16, device=device)
@@ -331,17 +403,17 @@ def both_layers(device, m, gradient):
 
 
 @pytest.mark.parametrize("gradient", ESTIMATORS)
-def test_compiles_on_a_multipliers_first_use(device, gradient):
+def test_compiles_on_a_multipliers_first_use(device, small, gradient):
     torch.compiler.reset()
-    run, _ = both_layers(device, noisy((4, 6), False), gradient)
+    run, _ = both_layers(device, small, gradient)
     assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(), run())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gradient", ESTIMATORS)
 @pytest.mark.allocator
-def test_runs_in_a_cuda_graph(gradient):
-    run, gain = both_layers("cuda", noisy((4, 6), False), gradient)
+def test_runs_in_a_cuda_graph(small, gradient):
+    run, gain = both_layers("cuda", small, gradient)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -358,8 +430,8 @@ def test_table_gradients_repeat_to_the_bit(device, m):
     assert all(map(torch.equal, linear_backward(*case), linear_backward(*case)))
 
 
-def test_a_change_to_the_users_tables_is_seen(device):
-    m, case = noisy((4, 4), True), linear_case(device)
+def test_a_change_to_the_users_tables_is_seen(device, small):
+    m, case = noisy(small.bits, True), linear_case(device)
     tables = m.gradients
     before = linear_backward(*case, m, tables, BOTH)
     tables[0].data.mul_(2)

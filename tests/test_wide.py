@@ -21,6 +21,9 @@ from approx_linear.multipliers.state import from_state, to_state
 NAMES = [
     "table_signed",
     "table_unsigned",
+    *plans.HOSTILE_LIMBS,
+    "truncated:bits=16",
+    "exact_uint16",
     "mitchell:bits=16",
     "kulkarni:bits=16,signed=false",
     "drum:bits=16,signed=(false,true)",
@@ -31,11 +34,18 @@ NAMES = [
     "broken_array:bits=16,columns=13,signed=false",
     "broken_array:bits=13x10 swapped",
 ]
-TYPICAL = ["table_unsigned", "mitchell:bits=16", "broken_array:bits=16,columns=13,signed=false"]
+TYPICAL = [
+    "table_unsigned",
+    "mitchell:bits=16",
+    "limbs_with_offsets",
+    "broken_array:bits=16,columns=13,signed=false",
+]
 
 
 @functools.cache
 def wide(name):
+    if name in plans.HOSTILE_LIMBS:
+        return plans.hostile(name)
     if name.startswith("table"):
         shape = (1024, 16) if name == "table_signed" else (64, 512)
         table = integers(-(2**31), 2**31 - 1, *shape)
@@ -114,13 +124,26 @@ def test_raw_sums(name, shape, device):
     check_sums(codes(m, 0, rows, depth), codes(m, 1, columns, depth), m, device)
 
 
-def test_batches_strides_and_slices(device):
-    m = wide("table_signed")
+@pytest.mark.parametrize("name", ["table_signed", "limbs_with_offsets"])
+def test_batches_strides_and_slices(name, device):
+    m = wide(name)
     x, w = codes(m, 0, 3, 48, 21).short().mT, codes(m, 1, 3, 5, 49).short()[..., 1:]
     check_sums(x, w, m, device)
     check_sums(
         codes(m, 0, 40, 300).short().T, codes(m, 1, 270, 40), m, device, scratch_bytes=20_000
     )
+
+
+@pytest.mark.parametrize("name", ["exact_int16", "limbs_in_three_groups"])
+def test_a_run_whose_sum_passes_int32(name, device):
+    m = wide(name)
+    x, w = (codes(m, side, 3, 1).repeat(1, 140_000) for side in (0, 1))
+    expected = 140_000 * m(x[:, :1], w[:, 0])
+    x, w = x.to(device), w.to(device)
+    found = int_linear(
+        x, w, m, "factored" if "factored" in al.kernels(m, device) else None, torch.int64
+    )
+    assert torch.equal(found.cpu(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.int32, torch.int64], ids=str)
@@ -164,7 +187,7 @@ def test_linear(name, dtype, device):
     check_linear(x, w, bias, wide(name))
 
 
-@pytest.mark.parametrize("name", TYPICAL[:2])
+@pytest.mark.parametrize("name", TYPICAL[:3])
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_convolution(name, case, layout, device):
@@ -191,7 +214,7 @@ def test_gradients_are_those_of_the_quantised_operands(device):
 def test_a_function_a_table_and_a_built_in_are_equal():
     m = al.Multiplier.from_function(lambda x, w: x * (w & ~3), bits=(12, 4))
     assert m.bits == (12, 4)
-    assert m.terms is None
+    assert m.terms == 2
     assert m == al.multiplier("perforated:bits=12x4") != al.multiplier("exact:bits=12x4")
     assert m.swapped() == al.multiplier("perforated:bits=12x4").swapped()
     assert m.metrics() == al.multiplier("perforated:bits=12x4").metrics()

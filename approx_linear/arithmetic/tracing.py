@@ -44,6 +44,7 @@ def native(multiplier: Multiplier, device: torch.device) -> Native:
 
 
 run_while_tracing(Circuit.place)
+run_while_tracing(Multiplier._remember)
 
 
 @run_while_tracing

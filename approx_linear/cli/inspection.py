@@ -45,8 +45,9 @@ def run(args: argparse.Namespace) -> Result:
     value = arguments.read_multiplier(args)
     m = circuit_of(value)
     rank = None if m.is_float or is_wide(m.bits) else _rank(m.table().numpy())
+    terms = m.terms  # It may prove a factoring, which adds a kernel.
     usable = kernels(m, torch.device("cpu"))
-    data: dict[str, Any] = describe(value) | {"rank": rank, "terms": m.terms, "kernels": usable}
+    data: dict[str, Any] = describe(value) | {"rank": rank, "terms": terms, "kernels": usable}
     rows = [("Name", m.name), ("Operands", operands(m))]
     if isinstance(value, Arithmetic):
         rows += [("Arithmetic", str(value)), ("Formats", " x ".join(data["formats"] or ["float"]))]
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> Result:
         rows.append((label, UNKNOWN if data[key] is None else form.format(data[key])))
     rows += [
         ("Rank", "only for tables of up to 8 x 8 bits" if rank is None else str(rank)),
-        ("Terms", "none: it has no factored path" if m.terms is None else str(m.terms)),
+        ("Terms", "none: it has no factored path" if terms is None else str(terms)),
         ("CPU kernels", ", ".join(usable)),
     ]
     if args.plot:

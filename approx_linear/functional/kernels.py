@@ -18,7 +18,7 @@ def kernels(multiplier: ArithmeticLike, device: torch.device | str = "cpu") -> l
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     facts = _C.describe_device(device.index if device.type == "cuda" else -1)
-    _, spec = Arithmetic(multiplier).effective_multiplier._native(torch.device("cpu"))
+    _, spec = Arithmetic(multiplier).effective_multiplier._native(device)
     usable = {plan.kernel for plan in _C.plans(_C.Shape(), spec, facts)}
     return [name for name in _C.KERNELS if name in usable]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from approx_linear.arithmetic import Format, Operand
 from approx_linear.arithmetic.scales import Scales
@@ -20,6 +20,7 @@ _OPS = torch.ops.approx_linear
 _linear, _conv2d, _ranges = _OPS.linear.default, _OPS.conv2d.default, _OPS.ranges.default
 _scales, _quantize = _OPS.scales.default, _OPS.quantize.default
 _dequantize, _mask_clipped = _OPS.dequantize.default, _OPS.mask_clipped.default
+_stack_terms, _unstack_terms = _OPS.stack_terms.default, _OPS.unstack_terms.default
 _lookup_gradient = _OPS.lookup_gradient.default
 
 
@@ -43,6 +44,9 @@ class Bound(NamedTuple):
 
 
 def bind(x: Operand, w: Operand, multiplier: Multiplier, kernel: int = 0) -> Bound:
+    circuit = multiplier._circuit
+    if not is_compiling() and circuit.products_before_proof and x.values.is_cpu:
+        circuit.count_products(x.values.numel() * _products_per_value(x.values, w.values))
     return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, x.values.device), kernel))
 
 
@@ -89,10 +93,27 @@ def mask_clipped(grad: Tensor, operand: Operand) -> None:
     _call(_mask_clipped, grad, *_unpack(operand))
 
 
+def stack_terms(operand: Operand, maps: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scale * maps[code]`, one dimension larger, less `scale * zero point` for the first term."""
+    stacked: Tensor = _call(_stack_terms, *_unpack(operand), maps, dtype)
+    return stacked
+
+
+def unstack_terms(stacked: Tensor, operand: Operand, maps: Tensor) -> Tensor:
+    """`(maps[code] * stacked).sum(-1)`, in the dtype of the operand's values."""
+    sums: Tensor = _call(_unstack_terms, stacked, *_unpack(operand), maps)
+    return sums
+
+
 def lookup_gradient(grad: Tensor, own: Tensor, other: Operand, table: Tensor) -> Tensor:
     """The gradient of the codes `own`, through a table that is indexed [other's code, own code]."""
     found: Tensor = _call(_lookup_gradient, grad, own, *_unpack(other)[:3], table)
     return found
+
+
+def _products_per_value(x: Tensor, w: Tensor) -> int:
+    """Roughly, since it leaves out a convolution's stride."""
+    return w.numel() // max(x.shape[1], 1) if w.dim() == 4 else w.shape[-2]
 
 
 def _unpack(operand: Operand) -> tuple[Tensor, Tensor | None, Tensor | None, str]:

@@ -83,6 +83,15 @@ def _in_place(*arguments: object) -> None:
     return None
 
 
+def _stack_terms(values: Tensor, *others: Any) -> Tensor:
+    *_, maps, dtype = others
+    return values.new_empty((*values.shape, maps.shape[1]), dtype=dtype)
+
+
+def _unstack_terms(stacked: Tensor, values: Tensor, *others: object) -> Tensor:
+    return values.new_empty(values.shape)
+
+
 def _lookup_gradient(grad: Tensor, p: Tensor, *others: object) -> Tensor:
     return grad.new_empty(p.shape)
 
@@ -94,4 +103,6 @@ register_fake("approx_linear::scales", _scales)
 register_fake("approx_linear::quantize", _quantize)
 register_fake("approx_linear::dequantize", _in_place)
 register_fake("approx_linear::mask_clipped", _in_place)
+register_fake("approx_linear::stack_terms", _stack_terms)
+register_fake("approx_linear::unstack_terms", _unstack_terms)
 register_fake("approx_linear::lookup_gradient", _lookup_gradient)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from approx_linear import _C
 from approx_linear.formats.codes import Signs, check_bits, check_signs, describe_operands
 from approx_linear.multipliers import saving, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
@@ -135,8 +135,11 @@ class Multiplier:
 
     @property
     def terms(self) -> int | None:
-        """The int8 products per product on the factored path, or None if it has no such path."""
-        return _C.terms(self._circuit.prepared[1])
+        """The int8 products per product on the factored path, or None if it has no such path.
+
+        The first call on a C model of more than 24 bits may check all of its pairs on the CPU.
+        """
+        return self._circuit.terms
 
     @property
     def gradients(self) -> Tables | None:
@@ -228,6 +231,19 @@ class Multiplier:
     def _native(self, device: torch.device) -> Native:
         """What the operators take in place of this multiplier. Prepared once per device."""
         return self._circuit.placed.get(device) or self._circuit.place(torch.device(device))
+
+    def _remember(self, build: Callable[..., object], *arguments: object) -> str:
+        """The name of the attribute that holds `build(self, *arguments)` from now on.
+
+        It is empty while a CUDA graph is captured, if `build` would have to run.
+        """
+        name = f"{build.__name__}_{repr(arguments).encode().hex()}"
+        if name not in vars(self):
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return ""
+            with torch.inference_mode(False), _disable_current_modes():
+                vars(self)[name] = build(self, *arguments)
+        return name
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Multiplier):

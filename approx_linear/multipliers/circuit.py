@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear import _C
 from approx_linear._cached import cached_property
-from approx_linear.formats.codes import Signs
+from approx_linear.formats.codes import Signs, is_wide
+from approx_linear.multipliers.limbs import Limbs
+from approx_linear.multipliers.low_rank import Products, find_limbs
 from approx_linear.multipliers.metrics import Metrics
 
 Native = tuple[Tensor, str]
@@ -23,6 +25,9 @@ class Circuit(ABC):
     signs: Signs
     bits: tuple[int, int]
     is_float: bool
+
+    products_before_proof = 0
+    """How many more the CPU computes before it pays to prove limbs. 0 when none are awaited."""
 
     def __init__(self) -> None:
         self.placed: dict[torch.device, Native] = {}
@@ -55,6 +60,20 @@ class Circuit(ABC):
     def make_ready(self, native: Native) -> None:  # noqa: B027
         """Loads whatever else the kernels need on the device that `native` is on."""
 
+    def limbs(self, native: Native) -> Limbs | None:
+        """The proved limbs of a wide circuit. `native` runs it without them."""
+        return None
+
+    @property
+    def terms(self) -> int | None:
+        return _C.terms(self.place(torch.device("cpu"))[1])
+
+    def count_products(self, count: int) -> None:
+        """Is told of work on the CPU, and places the circuit anew once a proof would pay."""
+        self.products_before_proof = max(self.products_before_proof - count, 0)
+        if not self.products_before_proof:
+            self.placed.pop(torch.device("cpu"), None)
+
     @cached_property
     def prepared(self) -> tuple[NDArray[np.uint8], str]:
         return self.prepare()
@@ -68,8 +87,31 @@ class Circuit(ABC):
             with torch.inference_mode(False), _disable_current_modes():
                 tensor = torch.from_numpy(data).to(device, copy=True)
                 self.make_ready((tensor, spec))
+                if limbs := self.limbs((tensor, spec)):
+                    data, spec = limbs.pack(spec)
+                    tensor = torch.cat([tensor, torch.from_numpy(data).to(device)])
             self.placed.setdefault(device, (tensor, spec))
         return self.placed[device]
+
+
+class Searchable(Circuit):
+    """An integer circuit whose limbs, if it is wide, are searched for once."""
+
+    is_float = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: list[Limbs | None] = []
+
+    def search(self, products: Products) -> Limbs | None:
+        return find_limbs(products)
+
+    def limbs(self, native: Native) -> Limbs | None:
+        if not is_wide(self.bits):
+            return None
+        if not self._found:
+            self._found.append(self.search(Products(native, self.bits, self.signs)))
+        return self._found[0]
 
 
 class ExactFloat(Circuit):

@@ -4,6 +4,7 @@ What is stored of one is a digest. It means something only to a process that has
 """
 
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,11 @@ from approx_linear.formats.codes import (
     sample_pairs,
 )
 from approx_linear.formats.records import CModel, Trial
-from approx_linear.multipliers.circuit import Circuit, Native
+from approx_linear.multipliers import proofs
+from approx_linear.multipliers.circuit import Circuit, Native, Searchable
 from approx_linear.multipliers.floats import FORMATS, FloatCircuit, Format
+from approx_linear.multipliers.limbs import Limbs
+from approx_linear.multipliers.low_rank import Products
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
@@ -38,6 +42,8 @@ _WRAPPERS = {
     ),
 }
 _CHECKED_CODES = 256
+# Checking a pair takes as long as one product of a gate-level model, or so many of a short one.
+_SHORT_PRODUCTS_A_PAIR = 8
 _UNDEFINED = (
     "what C leaves undefined, such as signed overflow, a shift by the type's width or "
     "__builtin_clz(0)"
@@ -51,7 +57,7 @@ _loading = threading.Lock()
 def register(model: CModel) -> "Compiled":
     """The model's circuit, built for the CPU. From now on, checkpoints can refer to it."""
     circuit = _circuit(model, ())
-    circuit.place(torch.device("cpu"))
+    circuit.load_on_cpu()
     if model.trial:
         _compare_with_trial(circuit, model.trial)
     _models[model.digest] = model
@@ -95,6 +101,7 @@ class Compiled(Circuit):
 
     model: CModel
     wrappers: tuple[str, ...]
+    _is_on_cpu = False
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -113,12 +120,20 @@ class Compiled(Circuit):
     def for_gpu(self, capability: int) -> tuple[bytes, list[str]]:
         return self.model.function.for_gpu(self._product(), self.is_float, capability)
 
-    def make_ready(self, native: Native) -> None:
-        data, spec = native
-        if not data.is_cuda:
+    def load_on_cpu(self) -> str:
+        """The spec that calls the function there."""
+        spec = self.prepared[1]
+        if not self._is_on_cpu:
             library = str(self.model.function.for_cpu(self._product()))
             with _loading:
                 _C.load_compiled_cpu(spec, library)
+            self._is_on_cpu = True
+        return spec
+
+    def make_ready(self, native: Native) -> None:
+        data, spec = native
+        if not data.is_cuda:
+            self.load_on_cpu()
             return
         _C.describe_device(data.device.index)  # Explains a build without CUDA.
         major, minor = torch.cuda.get_device_capability(data.device)
@@ -136,11 +151,6 @@ class Compiled(Circuit):
     def _number(self) -> int:
         return int(self._identity[:15], 16)
 
-    @property
-    def _cpu_spec(self) -> str:
-        cpu = torch.device("cpu")
-        return (self.placed.get(cpu) or self.place(cpu))[1]
-
     def _with(self, wrappers: set[str]) -> "Compiled":
         return _circuit(self.model, tuple(known for known in _WRAPPERS if known in wrappers))
 
@@ -156,9 +166,7 @@ class Compiled(Circuit):
         )
 
 
-class CompiledInteger(Compiled):
-    is_float = False
-
+class CompiledInteger(Compiled, Searchable):
     def __init__(self, model: CModel, wrappers: tuple[str, ...]) -> None:
         super().__init__()
         self.model, self.wrappers = model, wrappers
@@ -166,6 +174,9 @@ class CompiledInteger(Compiled):
         self.signs = (True, True) if "sign_magnitude" in wrappers else model.signs
         if "swapped" in wrappers:
             self.bits, self.signs = self.bits[::-1], self.signs[::-1]
+        if sum(self.bits) > MAX_TABLE_BITS:
+            worth = 1 if model.function.is_large else _SHORT_PRODUCTS_A_PAIR
+            self.products_before_proof = worth << sum(self.bits)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -198,19 +209,29 @@ class CompiledInteger(Compiled):
         if native[0].is_cuda:
             self._compare_with_cpu(native)
 
+    @property
+    def terms(self) -> int | None:
+        if self.products_before_proof:
+            self.count_products(self.products_before_proof)
+        return super().terms
+
+    def limbs(self, native: Native) -> Limbs | None:
+        if self.products_before_proof:
+            if not (native[0].is_cuda or proofs.exists(self._identity)):
+                return None
+            self.count_products(self.products_before_proof)
+        return super().limbs(native)
+
+    def search(self, products: Products) -> Limbs | None:
+        return proofs.cached(self._identity, partial(super().search, products))
+
     def _compare_with_cpu(self, native: Native) -> None:
         """Where C leaves a result undefined, the two compilers may give different ones."""
         x, w = (
             edge_case_codes(bits, signed, _CHECKED_CODES)
             for bits, signed in zip(self.bits, self.signs, strict=True)
         )
-        rows, columns = (
-            torch.from_numpy(codes.astype(np.int16)[:, None]).to(native[0].device)
-            for codes in (x, w)
-        )
-        linear = torch.ops.approx_linear.linear
-        raw = (None, None, "")  # No scale, no zero point, and the multiplier's own format.
-        found = linear(rows, *raw, columns, *raw, None, *native, 0, torch.int64).cpu().numpy()
+        found = Products(native, self.bits, self.signs)(x, w)
         expected = self._products(x[:, None], w)
         if (differ := np.argwhere(found != expected)).size:
             i, j = differ[0]
@@ -221,7 +242,9 @@ class CompiledInteger(Compiled):
 
     def _products(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
         xs, ws = np.broadcast_arrays(x.astype(np.int32), w.astype(np.int32))
-        return _C.call_compiled_integer(self._cpu_spec, xs.ravel(), ws.ravel()).reshape(xs.shape)
+        return _C.call_compiled_integer(self.load_on_cpu(), xs.ravel(), ws.ravel()).reshape(
+            xs.shape
+        )
 
 
 class CompiledFloat(Compiled, FloatCircuit):
@@ -247,4 +270,4 @@ class CompiledFloat(Compiled, FloatCircuit):
         return np.empty(0, np.uint8), spec
 
     def _products(self, x: NDArray[np.float32], w: NDArray[np.float32]) -> NDArray[np.float32]:
-        return _C.call_compiled_float(self._cpu_spec, x, w)
+        return _C.call_compiled_float(self.load_on_cpu(), x, w)

@@ -21,7 +21,7 @@ from approx_linear.formats.codes import (
     is_wide,
     signed_argument,
 )
-from approx_linear.multipliers.circuit import Circuit
+from approx_linear.multipliers.circuit import Circuit, Searchable
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.operands import check_codes
 
@@ -29,10 +29,8 @@ _SIDES = [1 << bits for bits in range(MIN_BITS, MAX_BITS + 1)]
 _INT32 = np.iinfo(np.int32)
 
 
-class Table(Circuit):
+class Table(Searchable):
     """Products as [x, w], indexed by bit pattern."""
-
-    is_float = False
 
     def __init__(self, products: Any, signed: bool | Signs) -> None:
         super().__init__()

@@ -19,7 +19,10 @@ from approx_linear.formats.codes import (
     sample_pairs,
     signed_argument,
 )
-from approx_linear.multipliers.circuit import Circuit
+from approx_linear.multipliers.circuit import Searchable
+from approx_linear.multipliers.formula_factors import formula_factors
+from approx_linear.multipliers.limbs import Limbs, split
+from approx_linear.multipliers.low_rank import Products
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
@@ -28,10 +31,8 @@ LEAST_DRUM_K = 2
 _SWAPPED_KINDS = {"array": "swapped_array", "swapped_array": "array"}
 
 
-class WideFormula(Circuit):
+class WideFormula(Searchable):
     """`kind` names a FormulaKind, and `parameters` are the rest of its Formula."""
-
-    is_float = False
 
     def __init__(
         self, kind: str, bits: tuple[int, int], signed: bool | Signs, parameters: dict[str, int]
@@ -86,6 +87,11 @@ class WideFormula(Circuit):
 
     def prepare(self) -> tuple[NDArray[np.uint8], str]:
         return np.empty(0, np.uint8), self._spec
+
+    def search(self, products: Products) -> Limbs | None:
+        if factors := formula_factors(self.formula, self.kind, self.bits, self.signs):
+            return split(factors)
+        return super().search(products) if sum(self.bits) <= MAX_TABLE_BITS else None
 
     def _every_pair(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         return all_codes(self.bits[0], self.signs[0])[:, None], all_codes(

@@ -236,7 +236,9 @@ class ApproxModule(Configurable, nn.Module):
         if is_fitted or (x.format._given is not None and x.format.per == "tensor"):
             bound = bind(x, w, state.effective)
             replay = Replay(bound, frozen.source, known if is_fitted else None, x.values.device)
-            state.replay[:] = [replay]
+            # A replayed call is not counted towards the proof that would speed it up.
+            if not state.effective.arithmetic._effective._circuit.products_before_proof:
+                state.replay[:] = [replay]
 
     def _stored_scales(self, contraction: Contraction, may_move: bool) -> Sequence[Scales | None]:
         """For each operand, the scales that the stored ranges give this call, if they give any."""

@@ -47,6 +47,38 @@ struct DequantiseProblem : ElementProblem {
 // Zeroes `out`, a gradient of the values' dtype, where the quantiser clips them.
 struct MaskProblem : ElementProblem {};
 
+// The two passes around the ordinary products that stand for a gradient table of low rank. The
+// values are contiguous, and what they stack to has each element's terms side by side.
+struct TermsProblem : ElementProblem {
+  const float* maps;  // [code][term], by bit pattern
+  int map_size, terms;
+
+  AL_HOST_DEVICE const float* row_of(const Quantiser& quantiser, float value) const {
+    return maps + int64_t{quantiser.code(value) & (map_size - 1)} * terms;
+  }
+};
+
+// out[i][term] = scale * maps[code][term], less scale * zero point for the first term.
+struct StackProblem : TermsProblem {
+  AL_HOST_DEVICE static float entry(const float* row, int term, float scale, float zero) {
+    return scale * (row[term] - (term == 0 ? zero : 0));
+  }
+};
+
+// out[i] = sum over terms of maps[code][term] * stacked[i][term]. `out` has the values' dtype.
+struct UnstackProblem : TermsProblem {
+  const void* stacked;  // of out_dtype
+
+  template <class Value, class Term>
+  AL_HOST_DEVICE void compute(const Quantiser& quantiser, int64_t i) const {
+    const float* row = row_of(quantiser, static_cast<float>(static_cast<const Value*>(values)[i]));
+    const Term* own = static_cast<const Term*>(stacked) + i * terms;
+    float sum = 0;
+    for (int term = 0; term < terms; ++term) sum += row[term] * static_cast<float>(own[term]);
+    static_cast<Value*>(out)[i] = Value(sum);
+  }
+};
+
 // Calls visitor(T{}) for the type T of values that are quantised.
 template <class Visitor>
 void visit_quantisable(Dtype dtype, const Visitor& visitor) {

@@ -1,9 +1,11 @@
 // The factored kernel. Each code expands into its factors, one to a term, and what remains is an
 // ordinary integer matrix product with K times as many terms along its inner side.
+#include <utility>
 #include <vector>
 
 #include "cpu/tiles.h"
 #include "cpu/vectors.h"
+#include "multiplier/limbs.h"
 
 namespace approx::cpu {
 namespace {
@@ -74,12 +76,55 @@ class Expander {
   std::vector<uint8_t> factors_;
 };
 
+// The same for a wide multiplier's terms `first` to `first + count`, which lie in one group. Their
+// table is too large to rearrange for each call, so it is read where it lies.
+class LimbExpander {
+ public:
+  LimbExpander(const Gemm& gemm, const Operand& operand, int bias, int first, int count)
+      : factors_(limb_tables(gemm.multiplier).terms[operand.role] +
+                 int64_t{first / kLimbGroup} * (operand.code_mask + 1) * kLimbGroup +
+                 first % kLimbGroup),
+        mask_(operand.code_mask),
+        bias_(bias),
+        factor_bytes_(gemm.routines.factored.factor_bytes),
+        step_(count * factor_bytes_) {}
+
+  int bytes_per_code() const { return step_; }
+
+  void operator()(Slab slab, int lines, int depth, int words, uint32_t* out) const {
+    if (factor_bytes_ == 1) return expand<uint8_t>(slab, lines, depth, words, out);
+    expand<uint16_t>(slab, lines, depth, words, out);
+  }
+
+ private:
+  // A whole group is read from `first` on. After the last code's terms come the offsets.
+  template <class Factor>
+  void expand(Slab slab, int lines, int depth, int words, uint32_t* out) const {
+    const int8_t* factors = factors_;
+    const int64_t mask = mask_, step = step_, spare = int64_t{4} * words - depth * step;
+    const auto bias = static_cast<Factor>(bias_);
+    for (int line = 0; line < lines; ++line) {
+      const auto* codes = reinterpret_cast<const uint16_t*>(slab.codes + line * slab.stride);
+      auto* to = reinterpret_cast<uint8_t*>(out + line * kLineWords);
+      for (int k = 0; k < depth; ++k, to += step) {
+        Vector<int8_t, kLimbGroup> group;
+        std::memcpy(&group, factors + (codes[k] & mask) * kLimbGroup, sizeof group);
+        const auto widened = __builtin_convertvector(group, Vector<Factor, kLimbGroup>) + bias;
+        std::memcpy(to, &widened, sizeof widened);
+      }
+      if (spare > 0) std::memset(to, 0, spare);
+    }
+  }
+
+  const int8_t* factors_;
+  int mask_, bias_, factor_bytes_, step_;
+};
+
+template <class Expand>
 class FactoredKernel {
  public:
-  explicit FactoredKernel(const Gemm& gemm)
-      : routines_(gemm.routines.factored),
-        rows_(gemm, gemm.rows.role, routines_.row_bias),
-        columns_(gemm, gemm.columns.role, 0) {}
+  FactoredKernel(const Gemm& gemm, Expand rows, Expand columns)
+      : routines_(gemm.routines.factored), rows_(std::move(rows)), columns_(std::move(columns)) {}
 
   void operator()(const Tile<uint32_t>& tile, int64_t first, int64_t depth) const {
     const int step = rows_.bytes_per_code();
@@ -115,22 +160,50 @@ class FactoredKernel {
 
  private:
   const FactoredRoutines& routines_;
-  Expander rows_, columns_;
+  Expand rows_, columns_;
 };
+
+// Each run's terms, a group at a time, are a product of their own with a weight of 2^shift.
+void factored_limbs(Gemm gemm, Extent rows, Extent columns) {
+  const Spec& spec = gemm.multiplier.spec;
+  for (Operand* operand : {&gemm.rows, &gemm.columns}) {
+    const bool is_x = operand->role == kX;
+    operand->code_mask = (1 << (is_x ? spec.x : spec.w).bits) - 1;
+    if (is_x ? spec.limbs.has_x_offset : spec.limbs.has_w_offset) {
+      operand->wide_offsets = limb_tables(gemm.multiplier).offsets[operand->role];
+    }
+  }
+  const int row_bias = gemm.routines.factored.row_bias;
+  for_each_tile<int64_t>(gemm, rows, columns, [&](const Tile<int64_t>& tile) {
+    int first = 0;
+    for (const auto& [shift, terms] : spec.limbs.runs) {
+      for (const int end = first + terms; first < end;) {
+        const int count = lesser(end, round_up(first + 1, kLimbGroup)) - first;
+        const FactoredKernel kernel(gemm, LimbExpander(gemm, gemm.rows, row_bias, first, count),
+                                    LimbExpander(gemm, gemm.columns, 0, first, count));
+        add_in_rounds(tile, int64_t{1} << shift, kernel);
+        first += count;
+      }
+    }
+  });
+}
 
 }  // namespace
 
 void factored(Gemm gemm) {
+  const FactoredRoutines& routines = gemm.routines.factored;
+  const Extent rows{kFactoredTile.rows, routines.row_step},
+      columns{kFactoredTile.columns, routines.width};
+  if (gemm.multiplier.spec.limbs.exists()) return factored_limbs(gemm, rows, columns);
+
   const FactorSpec& spec = gemm.multiplier.spec.table.factors;
   for (Operand* operand : {&gemm.rows, &gemm.columns}) {
     if (operand->role == kX ? spec.has_x_offset : spec.has_w_offset) {
       operand->offsets = gemm.multiplier.table().factors.offsets[operand->role];
     }
   }
-  const FactoredRoutines& routines = gemm.routines.factored;
-  const Extent rows{kFactoredTile.rows, routines.row_step},
-      columns{kFactoredTile.columns, routines.width};
-  const FactoredKernel kernel(gemm);
+  const FactoredKernel kernel(gemm, Expander(gemm, gemm.rows.role, routines.row_bias),
+                              Expander(gemm, gemm.columns.role, 0));
   if (gemm.has_int64_sums) {
     for_each_tile<int64_t>(gemm, rows, columns,
                            [&](const Tile<int64_t>& tile) { add_in_rounds(tile, 1, kernel); });

@@ -75,6 +75,33 @@ void mask(const MaskProblem& p) {
   visit_quantisable(p.dtype, [&]<class Value>(Value) { mask_as<Value>(p); });
 }
 
+void stack_terms(const StackProblem& p) {
+  visit_quantisable(p.dtype, [&]<class Value>(Value) {
+    visit_quantisable(p.out_dtype, [&]<class Term>(Term) {
+      for_each_run(p, [&](Quantiser quantiser, int64_t first, int64_t last) {
+        Term* out = static_cast<Term*>(p.out) + first * p.terms;
+        for (int64_t i = first; i < last; ++i) {
+          const auto value = static_cast<float>(static_cast<const Value*>(p.values)[i]);
+          const float* row = p.row_of(quantiser, value);
+          for (int term = 0; term < p.terms; ++term) {
+            *out++ = Term(StackProblem::entry(row, term, quantiser.scale, quantiser.zero));
+          }
+        }
+      });
+    });
+  });
+}
+
+void unstack_terms(const UnstackProblem& p) {
+  visit_quantisable(p.dtype, [&]<class Value>(Value) {
+    visit_quantisable(p.out_dtype, [&]<class Term>(Term) {
+      for_each_run(p, [&](Quantiser quantiser, int64_t first, int64_t last) {
+        for (int64_t i = first; i < last; ++i) p.compute<Value, Term>(quantiser, i);
+      });
+    });
+  });
+}
+
 void look_up(const LookupProblem& p) {
   constexpr int64_t kTaskItems = 64;
   const int64_t items = p.items(), length = ceil_div(p.q_rows, p.slices);

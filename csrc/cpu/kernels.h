@@ -23,6 +23,8 @@ void multiply(const Problem& problem, const Multiplier& multiplier, const Settin
 
 void dequantise(const DequantiseProblem& problem, Isa isa);
 void mask(const MaskProblem& problem);
+void stack_terms(const StackProblem& problem);
+void unstack_terms(const UnstackProblem& problem);
 void look_up(const LookupProblem& problem);
 
 }  // namespace approx::cpu

@@ -116,18 +116,20 @@ void Band::add_sums(Sum* sums, const Value& value) const {
 
 template <class Sum>
 void Band::add_sums(RowParamArrays<Sum>& lines) const {
-  const auto add_wide_codes = [&]<class Code>(Code) {
+  const auto add_wide = [&](Sum* sums, const auto& value) {
     operand_->for_each_run(0, operand_->depth(), [&](int64_t offset, int64_t length) {
       for (int i = 0; i < count_; ++i) {
-        const auto* codes = reinterpret_cast<const Code*>(line(i) + offset);
-        lines.code_sum[i] = std::accumulate(codes, codes + length, lines.code_sum[i]);
+        const auto* codes = reinterpret_cast<const uint16_t*>(line(i) + offset);
+        sums[i] = std::transform_reduce(codes, codes + length, sums[i], std::plus<Sum>(), value);
       }
     });
   };
   if (operand_->needs_code_sums) {
     const bool is_signed = operand_->side.format.is_signed;
-    if (operand_->code_bytes == 2) {
-      is_signed ? add_wide_codes(int16_t{}) : add_wide_codes(uint16_t{});
+    if (operand_->code_bytes == 2 && is_signed) {
+      add_wide(lines.code_sum, [](uint16_t code) { return static_cast<int16_t>(code); });
+    } else if (operand_->code_bytes == 2) {
+      add_wide(lines.code_sum, [](uint16_t code) { return code; });
     } else if (is_signed) {
       add_sums(lines.code_sum, [](uint8_t code) { return static_cast<int8_t>(code); });
     } else {
@@ -136,6 +138,10 @@ void Band::add_sums(RowParamArrays<Sum>& lines) const {
   }
   if (const int32_t* offsets = operand_->offsets) {
     add_sums(lines.table_offset, [offsets](uint8_t code) { return offsets[code]; });
+  }
+  if (const int64_t* offsets = operand_->wide_offsets) {
+    const int mask = operand_->code_mask;
+    add_wide(lines.table_offset, [=](uint16_t code) { return offsets[code & mask]; });
   }
 }
 

@@ -16,7 +16,9 @@ struct Operand {
   Window window;
   OperandParams side;
   bool needs_code_sums;
-  const int32_t* offsets;  // by code, or null
+  const int32_t* offsets;                 // by code, or null
+  const int64_t* wide_offsets = nullptr;  // the same for codes of 16 bits, masked by code_mask
+  int code_mask = 0;
 
   int64_t depth() const { return int64_t{window.taps} * channels; }
 

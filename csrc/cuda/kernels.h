@@ -27,6 +27,8 @@ void multiply(const Problem& problem, const Shape& shape, const Multiplier& mult
 
 void dequantise(const DequantiseProblem& problem);
 void mask(const MaskProblem& problem);
+void stack_terms(const StackProblem& problem);
+void unstack_terms(const UnstackProblem& problem);
 void look_up(const LookupProblem& problem);
 
 }  // namespace approx::cuda

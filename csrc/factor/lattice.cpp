@@ -11,21 +11,20 @@ namespace {
 
 constexpr double kLovasz = 0.9;
 
-// In operations on whole vectors: about 50 ms.
-constexpr int kWorkLimit = 600'000;
-
 // LLL that also takes dependent vectors: such a vector fails Lovasz's condition at every place, so
 // it sinks and shrinks until it is zero. Each step on a w side is undone on an x side.
 class Basis {
  public:
+  explicit Basis(int work_limit) : work_left_(work_limit) {}
+
   bool insert(const RealTerm& term) {
     size_t k = terms_.size();
     terms_.push_back(term);
     orthogonal_.resize(terms_.size());
     norms_.resize(terms_.size());
     while (k < terms_.size()) {
-      work_ += 3 * static_cast<int>(k + 1);
-      if (work_ > kWorkLimit) return false;
+      work_left_ -= 3 * static_cast<int>(k + 1);
+      if (work_left_ < 0) return false;
       shorten(k);
       if (std::ranges::all_of(terms_[k].w, [](double value) { return value == 0; })) {
         terms_.erase(terms_.begin() + static_cast<std::ptrdiff_t>(k));
@@ -69,7 +68,7 @@ class Basis {
   std::vector<RealTerm> terms_;
   Matrix orthogonal_;
   std::vector<double> norms_;
-  int work_ = 0;
+  int work_left_;
 };
 
 }  // namespace
@@ -106,8 +105,8 @@ void transpose(std::vector<RealTerm>& terms) {
   for (RealTerm& term : terms) std::swap(term.x, term.w);
 }
 
-std::optional<std::vector<RealTerm>> row_basis(const Matrix& matrix, int max_rank) {
-  Basis basis;
+std::optional<std::vector<RealTerm>> row_basis(const Matrix& matrix, int max_rank, int work_limit) {
+  Basis basis(work_limit);
   for (int x = 0; x < kCodes; ++x) {
     RealTerm row{.w = matrix[x]};
     row.x[x] = 1;
@@ -117,7 +116,7 @@ std::optional<std::vector<RealTerm>> row_basis(const Matrix& matrix, int max_ran
 }
 
 bool reduce_basis(std::vector<RealTerm>& terms) {
-  Basis basis;
+  Basis basis(kWorkLimit);
   for (const RealTerm& term : terms) {
     if (!basis.insert(term)) return false;
   }

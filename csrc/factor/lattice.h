@@ -35,9 +35,13 @@ Matrix transposed(const Matrix& matrix);
 // Exchanges the two sides of every term.
 void transpose(std::vector<RealTerm>& terms);
 
+// In operations on whole vectors: about 50 ms.
+constexpr int kWorkLimit = 600'000;
+
 // Integer terms that sum to the matrix, whose w sides are a reduced basis of the lattice that its
-// rows generate. Nothing when the rank is above max_rank.
-std::optional<std::vector<RealTerm>> row_basis(const Matrix& matrix, int max_rank);
+// rows generate. Nothing when the rank is above max_rank, or the work above its limit.
+std::optional<std::vector<RealTerm>> row_basis(const Matrix& matrix, int max_rank,
+                                               int work_limit = kWorkLimit);
 
 // Makes the w sides short and nearly orthogonal (LLL) and drops those that depend on the others.
 // The sum stays the same. False when the terms do not settle within a fixed amount of work.

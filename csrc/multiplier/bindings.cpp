@@ -4,9 +4,14 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <bit>
+#include <cstring>
+#include <span>
 #include <stdexcept>
 
+#include "factor/lattice.h"
+#include "multiplier/limbs.h"
 #include "multiplier/visit.h"
 
 namespace py = pybind11;
@@ -41,6 +46,59 @@ std::pair<Array<uint8_t>, Spec> prepare(const Array<int32_t>& table, Signs signs
   {
     const py::gil_scoped_release release;
     spec = prepare_table(table.data(), x, w, tables);
+  }
+  return {data, spec};
+}
+
+// A reduced basis, as rows, of the lattice that a square matrix's rows generate.
+std::optional<Array<int64_t>> row_lattice(const Array<int64_t>& matrix) {
+  if (matrix.ndim() != 2 || matrix.shape(0) != kCodes || matrix.shape(1) != kCodes) {
+    throw std::invalid_argument("expected a matrix of 256 x 256");
+  }
+  factor::Matrix rows(kCodes);
+  for (int i = 0; i < kCodes; ++i) std::copy_n(matrix.data(i), kCodes, rows[i].begin());
+  const auto terms = factor::row_basis(rows, LimbSpec::kMostTerms, 10 * factor::kWorkLimit);
+  if (!terms) return std::nullopt;
+  Array<int64_t> basis({std::ssize(*terms), py::ssize_t{kCodes}});
+  int64_t* to = basis.mutable_data();
+  for (const factor::RealTerm& term : *terms) {
+    for (const double value : term.w) *to++ = static_cast<int64_t>(value);
+  }
+  return basis;
+}
+
+// The bytes to append to a multiplier's data, and its spec with them. Each operand has terms as
+// [term][code], and `shifts` has one for each term, in ascending order.
+std::pair<Array<uint8_t>, Spec> pack_limbs(Spec spec, const std::vector<int>& shifts,
+                                           const std::array<Array<int8_t>, 2>& terms,
+                                           const std::array<Array<int64_t>, 2>& offsets) {
+  LimbSpec& limbs = spec.limbs = {};
+  for (int run = -1; const int shift : shifts) {
+    if (run < 0 || limbs.runs[run].shift != shift) ++run;
+    if (run == LimbSpec::kMostRuns) throw std::invalid_argument("the limbs have too many shifts");
+    limbs.runs[run] = {shift, limbs.runs[run].terms + 1};
+  }
+  const LimbLayout layout = limb_layout(spec);
+  const int64_t start = spec.family_bytes(), count = limbs.terms();
+  Array<uint8_t> data(layout.end - start);
+  uint8_t* bytes = data.mutable_data();
+  std::fill_n(bytes, data.size(), 0);
+  for (const int operand : {kX, kW}) {
+    const int64_t codes = int64_t{1} << (operand == kX ? spec.x : spec.w).bits;
+    if (terms[operand].size() != count * codes || offsets[operand].size() != codes) {
+      throw std::invalid_argument("expected an entry for each code, in each term and offset");
+    }
+    const int8_t* from = terms[operand].data();
+    for (int64_t t = 0; t < count; ++t) {
+      uint8_t* to = bytes + (layout.terms[operand] - start) + t / kLimbGroup * codes * kLimbGroup;
+      for (int64_t code = 0; code < codes; ++code) {
+        to[code * kLimbGroup + t % kLimbGroup] = static_cast<uint8_t>(*from++);
+      }
+    }
+    const std::span own(offsets[operand].data(), codes);
+    std::memcpy(bytes + (layout.offsets[operand] - start), own.data(), own.size_bytes());
+    (operand == kX ? limbs.has_x_offset : limbs.has_w_offset) =
+        std::ranges::any_of(own, [](int64_t offset) { return offset != 0; });
   }
   return {data, spec};
 }
@@ -97,7 +155,12 @@ void bind_integers(py::module_& module) {
                     .compiled_number = number};
       },
       "number"_a, "bits"_a, "signs"_a, "largest"_a);
+  module.def("row_lattice", &row_lattice);
+  module.def("pack_limbs", &pack_limbs);
+  module.attr("LIMB_LIMITS") =
+      std::tuple(LimbSpec::kMostTerms, LimbSpec::kMostRuns, LimbSpec::kMostShift);
   module.def("terms", [](const Spec& spec) {
+    if (spec.limbs.exists()) return std::optional(spec.limbs.terms());
     const FactorSpec factors = spec.table.factors;
     return factors.exists() ? std::optional(factors.terms) : std::nullopt;
   });

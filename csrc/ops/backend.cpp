@@ -119,6 +119,20 @@ void Backend::mask(const MaskProblem& problem) const {
   cpu::mask(problem);
 }
 
+void Backend::stack_terms(const StackProblem& problem) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::stack_terms(problem);
+  }
+  cpu::stack_terms(problem);
+}
+
+void Backend::unstack_terms(const UnstackProblem& problem) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::unstack_terms(problem);
+  }
+  cpu::unstack_terms(problem);
+}
+
 void Backend::look_up(const LookupProblem& problem) const {
   if constexpr (kWithCuda) {
     if (device_.is_cuda) return cuda::look_up(problem);

@@ -28,6 +28,8 @@ class Backend {
                 const Plan& plan, void* scratch) const;
   void dequantise(const DequantiseProblem& problem) const;
   void mask(const MaskProblem& problem) const;
+  void stack_terms(const StackProblem& problem) const;
+  void unstack_terms(const UnstackProblem& problem) const;
   void look_up(const LookupProblem& problem) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "ops/backend.h"
 #include "ops/operands.h"
@@ -12,6 +13,17 @@ namespace {
 constexpr int kMostTableBits = 8;
 
 enum class Output : uint8_t { Written, Updated };
+
+// The leading dimensions whose indices choose a scale.
+int64_t scaled_dims(const OperandArguments& operand) {
+  const Tensor& values = operand.values;
+  const int64_t scale_count = operand.scale ? operand.scale->numel() : 0;
+  int64_t dims = 0;
+  for (int64_t rows = 1; dims < values.dim() && rows < scale_count; ++dims) {
+    rows *= values.size(dims);
+  }
+  return dims;
+}
 
 // Describes a pass over `values` into `out`, and hands it to run(backend, problem). Either tensor
 // is copied if the two do not share a dense layout in which the scales can be found.
@@ -26,10 +38,7 @@ void pass_over(Tensor out, Output use, const OperandArguments& operand, const Ru
   const Backend backend(values);
   if (out.numel() == 0) return;
 
-  const int64_t scale_count = operand.scale ? operand.scale->numel() : 0;
-  int64_t dims = 0;
-  for (int64_t rows = 1; dims < out.dim() && rows < scale_count; ++dims) rows *= out.size(dims);
-  const int64_t outer = std::max<int64_t>(dims - 1, 0);
+  const int64_t dims = scaled_dims(operand), outer = std::max<int64_t>(dims - 1, 0);
   const bool in_place = is_dense(out) && merged_axis(out, 0, outer);
   Tensor target = in_place ? out : allocate(out, out.scalar_type(), sizes_of(out));
   if (!in_place && use == Output::Updated) torch::stable::copy_(target, out);
@@ -67,6 +76,43 @@ int bits_of_side(const Tensor& table, int64_t dim, int most_bits = kMostTableBit
            1 << most_bits);
   }
   return std::countr_zero(size);
+}
+
+// The shape that `values` stack to.
+std::vector<int64_t> stacked_sizes(const Tensor& values, const Tensor& maps) {
+  constexpr int64_t kMostTerms = 256;
+  check_floats(maps, "the maps", 2, values);
+  if (maps.size(1) < 1 || maps.size(1) > kMostTerms) {
+    reject("the maps have shape ", shape_of(maps), ", expected 1 to ", kMostTerms, " terms");
+  }
+  std::vector<int64_t> sizes(values.sizes().begin(), values.sizes().end());
+  sizes.push_back(maps.size(1));
+  return sizes;
+}
+
+// Describes a pass over the operand into `out`, and hands it to run(backend, problem).
+template <class Run>
+void pass_over_terms(const Tensor& out, const Tensor& stacked, const OperandArguments& operand,
+                     const Tensor& maps, const Run& run) {
+  const Dtype dtype = quantisable_dtype(operand.values), term_dtype = quantisable_dtype(stacked);
+  const CodeFormat format = format_of(operand.format);
+  const int bits = bits_of_side(maps, 0);
+  if (bits < format.bits) {
+    reject("the maps have shape ", shape_of(maps), ", expected a row for each code of ",
+           operand.format);
+  }
+  const Backend backend(operand.values);
+  if (out.numel() == 0) return;
+  const Tensor values = as_contiguous(operand.values), entries = as_contiguous(maps);
+  const int64_t dims = scaled_dims(operand), outer = std::max<int64_t>(dims - 1, 0);
+  const Axis group = merged_axis(values, 0, outer).value_or(Axis{});
+  const Axis image = dims > 0 ? axis_of(values, outer) : Axis{};
+  run(backend,
+      TermsProblem{{values.const_data_ptr(), out.mutable_data_ptr(), dtype, term_dtype,
+                    values.numel(), group, image, operand.scales(group.size, image.size), format},
+                   static_cast<const float*>(entries.const_data_ptr()),
+                   1 << bits,
+                   static_cast<int>(maps.size(1))});
 }
 
 // Contiguous codes that can be read a run at a time.
@@ -120,6 +166,32 @@ void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& scale,
   pass_over(
       grad, Output::Updated, {"an operand", values, scale, zero_point, format},
       [](const Backend& backend, const ElementProblem& elements) { backend.mask({elements}); });
+}
+
+Tensor stack_terms(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                   const std::string& format, const Tensor& maps, ScalarType dtype) {
+  Tensor out = allocate(values, dtype, stacked_sizes(values, maps));
+  pass_over_terms(
+      out, out, {"an operand", values, scale, zero_point, format}, maps,
+      [](const Backend& backend, const TermsProblem& terms) { backend.stack_terms({terms}); });
+  return out;
+}
+
+Tensor unstack_terms(const Tensor& stacked, const Tensor& values, const Tensor& scale,
+                     const OptionalTensor& zero_point, const std::string& format,
+                     const Tensor& maps) {
+  check_same_device(stacked, "the stacked terms", values);
+  if (!std::ranges::equal(stacked.sizes(), stacked_sizes(values, maps))) {
+    reject("the stacked terms have shape ", shape_of(stacked), ", expected ", shape_of(values),
+           " and then ", maps.size(1));
+  }
+  Tensor out = allocate(values, values.scalar_type(), sizes_of(values));
+  pass_over_terms(out, stacked, {"an operand", values, scale, zero_point, format}, maps,
+                  [&](const Backend& backend, const TermsProblem& terms) {
+                    const Tensor dense = as_contiguous(stacked);
+                    backend.unstack_terms({terms, dense.const_data_ptr()});
+                  });
+  return out;
 }
 
 Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_scale,

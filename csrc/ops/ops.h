@@ -58,6 +58,18 @@ void dequantize(const Tensor& out, const Tensor& values, const Tensor& scale,
 void mask_clipped(const Tensor& grad, const Tensor& values, const Tensor& scale,
                   const OptionalTensor& zero_point, const std::string& format);
 
+// The next two take scales in the same way, and maps as [code][term]. What is stacked has the
+// values' shape and then one more dimension, for the terms.
+
+// scale * maps[code][term], less scale * zero point for the first term.
+Tensor stack_terms(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                   const std::string& format, const Tensor& maps, ScalarType dtype);
+
+// The sum over the terms of maps[code][term] * stacked[..., term], in the values' dtype.
+Tensor unstack_terms(const Tensor& stacked, const Tensor& values, const Tensor& scale,
+                     const OptionalTensor& zero_point, const std::string& format,
+                     const Tensor& maps);
+
 // The gradient of the codes p[G, A, K] from grad[G, B, A], the other operand's codes q[G, B, K] and
 // a gradient table [q, p]. LookupProblem gives the formula. K is a multiple of 16.
 Tensor lookup_gradient(const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& q_scale,

@@ -106,18 +106,52 @@ double factored_cycles(const Sizes& s, const FactorSpec& factors, Isa isa) {
   return tiling.cycles + offsets + expand + transpose + multiply;
 }
 
+// Each run is a product of its own, whose sums are then widened. The outputs are stored singly.
+double limb_cycles(const Sizes& s, const LimbSpec& limbs, Isa isa) {
+  const Tiling tiling(s, cpu::kFactoredTile);
+  const double codes = s.depth * (s.rows * tiling.column_tiles + s.columns * tiling.row_tiles);
+  double cycles = limbs.has_x_offset || limbs.has_w_offset ? 2 * codes : 0;
+  for (const auto& [shift, terms] : limbs.runs) {
+    if (terms == 0) break;
+    cycles += factored_cycles(s, {.terms = terms}, isa) + 3 * codes + 2 * s.rows * s.columns;
+  }
+  return cycles;
+}
+
+Sizes sizes_of(const Shape& shape) {
+  return {static_cast<double>(shape.rows), static_cast<double>(shape.columns),
+          static_cast<double>(shape.depth()), shape.rows_are_adjacent, false};
+}
+
+Plan plan_of(const cpu::Settings& settings, double cycles, const Device& device) {
+  return {.settings = settings,
+          .seconds = cycles / kCyclesPerSecond / std::max(device.processors, 1)};
+}
+
 }  // namespace
+
+std::vector<Plan> cpu_limb_plans(const Shape& shape, const Spec& spec, const Device& device) {
+  std::vector<Plan> plans;
+  if (!spec.limbs.exists()) return plans;
+  const Sizes sizes = sizes_of(shape);
+  for (int level = static_cast<int>(device.isa); level >= 0; --level) {
+    const auto isa = static_cast<Isa>(level);
+    for (const bool swapped : {false, true}) {
+      const double cycles = limb_cycles(swapped ? sizes.swapped() : sizes, spec.limbs, isa);
+      plans.push_back(plan_of(cpu::FactoredSettings{isa, swapped},
+                              cycles * static_cast<double>(shape.groups), device));
+    }
+  }
+  return plans;
+}
 
 // Every plan takes unpadded codes with their channels last, and needs no scratch memory. The order
 // of the plans does not depend on the threads, so neither does a sum of floats.
 std::vector<Plan> cpu_plans(const Shape& shape, const Spec& spec, const Device& device) {
-  const Sizes sizes{static_cast<double>(shape.rows), static_cast<double>(shape.columns),
-                    static_cast<double>(shape.depth()), shape.rows_are_adjacent, false};
+  const Sizes sizes = sizes_of(shape);
   std::vector<Plan> plans;
   const auto offer = [&](const cpu::Settings& settings, double cycles, double setup = 0) {
-    plans.push_back({.settings = settings,
-                     .seconds = (cycles * static_cast<double>(shape.groups) + setup) /
-                                kCyclesPerSecond / std::max(device.processors, 1)});
+    plans.push_back(plan_of(settings, cycles * static_cast<double>(shape.groups) + setup, device));
   };
 
   // Table look-ups in these two are scalar, so only the best instruction set is offered.

@@ -13,10 +13,16 @@ double real(int64_t count) { return static_cast<double>(count); }
 // Of one product of decoded operands.
 double product_cost(const Spec& spec) { return spec.is_float() ? 4 : 15; }
 
+// The same on the CPU, where it decides whether limbs pay. Nothing is known of a C model's length.
+double cpu_product_cost(const Spec& spec) {
+  if (spec.family == Family::WideTable || spec.family == Family::CompiledInteger) return 120;
+  return product_cost(spec) + 12 * real(std::min(spec.formula.columns, 16));
+}
+
 // As in cpu_plans, the order of the plans does not depend on the threads.
 std::vector<Plan> on_cpu(const Shape& shape, const Spec& spec, const Device& device) {
-  std::vector<Plan> plans;
-  const double depth = real(shape.depth()), cost = product_cost(spec);
+  std::vector<Plan> plans = cpu_limb_plans(shape, spec, device);
+  const double depth = real(shape.depth()), cost = cpu_product_cost(spec);
   const auto offer = [&](const auto& settings, double instructions) {
     const double per_second =
         (settings.isa == Isa::Portable ? 2e10 : 4e10) * std::max(device.processors, 1);

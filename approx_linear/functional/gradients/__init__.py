@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from approx_linear.arithmetic import Operand
-from approx_linear.functional.gradients import approximate, derivatives, lookup, mapped
+from approx_linear.functional.gradients import approximate, derivatives, lookup, mapped, stacked
 from approx_linear.functional.gradients.elements import Gradients, masked
 from approx_linear.functional.gradients.estimators import Gradient, check_gradient, resolve
 from approx_linear.functional.window import Window
@@ -34,9 +34,16 @@ def backward(
         method, through = mapped, (None, None)
     elif estimator.name == "approximate":
         method, through = approximate, multiplier
+    elif estimator.name == "slope":
+        method, through = mapped, derivatives.for_estimator(estimator, multiplier, grad.device)
     else:
-        method = mapped if estimator.name == "slope" else lookup
-        through = derivatives.for_estimator(estimator, multiplier, x.values.device)
+        zero_points = x.zero_point is not None, w.zero_point is not None
+        method, through = (
+            stacked,
+            derivatives.low_rank(estimator, multiplier, grad.device, zero_points),
+        )
+        if through is None:
+            method, through = lookup, derivatives.for_estimator(estimator, multiplier, grad.device)
     if window is None:
         grad_x, grad_w = method.linear(grad, x, w, through, needs)
     else:

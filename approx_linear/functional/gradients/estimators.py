@@ -23,6 +23,8 @@ class Estimator(NamedTuple):
     name: str
     window: int = _DEFAULT_WINDOW
     tables: Tables | None = None
+    is_carried: bool = False
+    """Whether the tables are the multiplier's, which never change."""
 
 
 def check_gradient(gradient: Gradient, multiplier: Multiplier) -> None:
@@ -48,7 +50,7 @@ def resolve(gradient: Gradient, multiplier: Multiplier) -> Estimator:
                 f"gradient is 'table', but {multiplier.name!r} carries no gradient tables; attach "
                 "them with with_gradients(d_x, d_w), or pass 'difference' to derive them"
             )
-        return Estimator("table", tables=multiplier._gradients)
+        return Estimator("table", tables=multiplier._gradients, is_carried=True)
     return estimator
 
 

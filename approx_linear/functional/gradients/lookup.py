@@ -1,4 +1,4 @@
-"""The estimators that look every product up in a gradient table: "difference" and the user's."""
+"""Gradient tables of high rank, in which every product is looked up."""
 
 import torch
 from torch import Tensor
