@@ -7,6 +7,7 @@ reference first. The times are those of a bfloat16 layer, so they include quanti
 """
 
 import argparse
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -44,7 +45,9 @@ def sample(folder: Path | None, count: int | None) -> list[Path]:
 
 def load(path: Path, device: torch.device) -> al.Multiplier:
     """With its builds made, so that several can compile at once."""
-    m = al.load(path)
+    # Some of EvoApproxLib's are too far from exact for their signs to be inferred.
+    named = re.match(r"mul(\d+)([su])_", path.name)
+    m = al.load(path, bits=int(named[1]), signed=named[2] == "s") if named else al.load(path)
     if device.type == "cuda":
         al.kernels(m, device)
     return m

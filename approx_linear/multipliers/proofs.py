@@ -1,7 +1,5 @@
 """Keeps the outcome of a search for limbs in the build cache, since its proof is slow."""
 
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +13,7 @@ _KIND, _SUFFIX = "limbs 1", ".npz"
 
 
 def exists(identity: str) -> bool:
-    return _is_whole(cache.folder() / f"{cache.digest(_KIND, identity)}{_SUFFIX}")
+    return cache.find((_KIND, identity), _SUFFIX) is not None
 
 
 def cached(identity: str, search: Callable[[], Limbs | None]) -> Limbs | None:
@@ -25,13 +23,5 @@ def cached(identity: str, search: Callable[[], Limbs | None]) -> Limbs | None:
         limbs = search()
         np.savez_compressed(path, **(limbs._asdict() if limbs else {}))
 
-    with np.load(cache.cached((_KIND, identity), _SUFFIX, build, _is_whole)) as arrays:
+    with np.load(cache.cached((_KIND, identity), _SUFFIX, build)) as arrays:
         return Limbs(**arrays) if arrays else None
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (OSError, zipfile.BadZipFile, zlib.error):
-        return False

@@ -52,6 +52,19 @@ def scratch() -> Iterator[Path]:
         yield Path(path)
 
 
+def find(
+    key: Sequence[str | bytes], suffix: str, is_current: Callable[[Path], bool] = Path.is_file
+) -> Path | None:
+    """The entry for `key`, if one is whole."""
+    for entry in folder().glob(f"{digest(*key)}-*{suffix}"):
+        with contextlib.suppress(OSError):
+            if entry.name != _name(key, suffix, entry):
+                entry.unlink()
+            elif is_current(entry):
+                return entry
+    return None
+
+
 def cached(
     key: Sequence[str | bytes],
     suffix: str,
@@ -59,22 +72,18 @@ def cached(
     is_current: Callable[[Path], bool] = Path.is_file,
 ) -> Path:
     """The entry for `key`. If none is whole, `build(path)` writes it in a scratch folder."""
-    cache, stem = folder(), digest(*key)
-
-    def name_for(file: Path) -> str:
-        return f"{stem}-{digest(file.read_bytes())[:_CHECKSUM_DIGITS]}{suffix}"
-
-    for entry in cache.glob(f"{stem}-*{suffix}"):
-        with contextlib.suppress(OSError):
-            if entry.name != name_for(entry):
-                entry.unlink()
-            elif is_current(entry):
-                return entry
+    if entry := find(key, suffix, is_current):
+        return entry
+    cache = folder()
     _remove_abandoned(cache)
     with scratch() as work:
         built = work / f"entry{suffix}"
         build(built)
-        return built.replace(cache / name_for(built))
+        return built.replace(cache / _name(key, suffix, built))
+
+
+def _name(key: Sequence[str | bytes], suffix: str, file: Path) -> str:
+    return f"{digest(*key)}-{digest(file.read_bytes())[:_CHECKSUM_DIGITS]}{suffix}"
 
 
 def _remove_abandoned(cache: Path) -> None:
