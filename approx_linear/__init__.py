@@ -5,6 +5,7 @@ from approx_linear._version import __version__ as __version__
 from approx_linear.analysis.coverage import Coverage, coverage
 from approx_linear.analysis.histograms import Histogram
 from approx_linear.analysis.recovery import Recovery, recover
+from approx_linear.analysis.synthesis import Cost, synthesize
 from approx_linear.analysis.vectors import export_vectors
 from approx_linear.analysis.workloads import Workload, workload
 from approx_linear.arithmetic import Arithmetic, Format
@@ -33,6 +34,7 @@ __all__ = [
     "ApproxMultiheadAttention",
     "Arithmetic",
     "Assignment",
+    "Cost",
     "Coverage",
     "Format",
     "Histogram",
@@ -58,5 +60,6 @@ __all__ = [
     "sensitivity",
     "set_debug",
     "sweep",
+    "synthesize",
     "workload",
 ]

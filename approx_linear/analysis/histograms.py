@@ -1,5 +1,6 @@
 """How often one layer's multiplier meets each code, and its error on just those products."""
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from approx_linear.analysis.codes import Codes
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike
-from approx_linear.formats.codes import Signs, all_codes, describe_operands, is_wide
+from approx_linear.formats.codes import Signs, all_codes, code_range, describe_operands, is_wide
 from approx_linear.multipliers import Metrics, Multiplier
 
 _BINS_AT_ONCE = 1 << 22
@@ -56,13 +57,16 @@ class Histogram:
         """The multiplier's error, with each pair of operands as likely as it was here."""
         error, exact, share = self._errors(Arithmetic(multiplier).effective_multiplier)
         size, relative = error.abs(), share * (exact != 0)
+        mae = float((share * size).sum())
+        largest = math.prod(max(map(abs, ends)) for ends in map(code_range, self.bits, self.signs))
         return Metrics(
-            mae=float((share * size).sum()),
+            mae=mae,
             wce=float(size[share > 0].max()),
             ep=float(share[size != 0].sum()),
             mre=float((relative * size / exact.abs().clamp(min=1)).sum() / (relative.sum() or 1.0)),
             mse=float((share * size.square()).sum()),
             bias=float((share * error).sum()),
+            nmed=mae / largest,
         )
 
     def _errors(self, m: Multiplier) -> Errors:

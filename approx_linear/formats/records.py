@@ -10,6 +10,7 @@ from torch import Tensor
 
 from approx_linear._cached import cached_property
 from approx_linear.formats.codes import Signs, signed_argument
+from approx_linear.formats.rtl import Rtl
 from approx_linear.toolchain import cache
 from approx_linear.toolchain.function import Function
 
@@ -83,3 +84,4 @@ class NamedCircuit:
     circuit: TruthTable | CModel
     costs: dict[str, float]
     """From its comments, by the names of `Multiplier`'s fields."""
+    rtl: Rtl | None = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from approx_linear.formats import rtl
 from approx_linear.formats.codes import Signs, check_bits, check_signs, describe_operands
 from approx_linear.multipliers import saving, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
@@ -40,6 +41,7 @@ class Multiplier:
     area_um2: float | None = None
     delay_ns: float | None = None
     _gradients: Tables | None = None
+    _rtl: rtl.Rtl | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self._circuit, Circuit):
@@ -164,9 +166,7 @@ class Multiplier:
         was_swapped = self.name.endswith(_SWAPPED)
         name = self.name.removesuffix(_SWAPPED) if was_swapped else self.name + _SWAPPED
         tables = self._gradients and (self._gradients[1].mT, self._gradients[0].mT)
-        return dataclasses.replace(
-            self, _circuit=self._circuit.swapped(), name=name, _gradients=tables
-        )
+        return self._wrapped(name, self._circuit.swapped(), tables, rtl.swapped)
 
     def with_gradients(self, d_x: Any, d_w: Any) -> "Multiplier":
         """The same products with gradient tables, which layers use unless told otherwise.
@@ -189,22 +189,25 @@ class Multiplier:
         """
         circuit, tables = wrappers.sign_magnitude(self._circuit, self._gradients)
         name = f"{self.name} (sign-magnitude)"
-        return dataclasses.replace(self, _circuit=circuit, name=name, _gradients=tables)
+        return self._wrapped(
+            name, circuit, tables, lambda core: wrappers.sign_magnitude_rtl(core, circuit)
+        )
 
     def skip_zeros(self) -> "Multiplier":
         """The same circuit behind a bypass, which gives 0 when either code is 0."""
         circuit, tables = wrappers.skip_zeros(self._circuit, self._gradients)
         name = f"{self.name} (zeros skipped)"
-        return dataclasses.replace(self, _circuit=circuit, name=name, _gradients=tables)
+        return self._wrapped(name, circuit, tables, rtl.skip_zeros)
 
     def save(self, path: str | os.PathLike[str], layout: str | None = None) -> None:
         """Writes a file for `approx_linear.load`, or for another tool.
 
-        The suffix chooses the layout. `.npz`, `.pt` and `.safetensors` keep everything; `.csv`,
-        `.txt`, `.npy`, `.h` and `.bin` keep the products. `layout` may name a tool instead:
+        The suffix chooses the layout. `.npz`, `.pt` and `.safetensors` keep all but the
+        gates; `.csv`, `.txt`, `.npy`, `.h` and `.bin` keep the products; `.v` is the Verilog of a
+        built-in or of a loaded design. `layout` may name a tool instead:
         "tfapprox", "approxflow", "approxtorch", "adapt", "transaxx", "tram" or "approxtrain".
         """
-        saving.save(self._parts(), path, layout)
+        saving.save(self._parts(), self._rtl, path, layout)
 
     def replace(
         self,
@@ -222,6 +225,22 @@ class Multiplier:
             self.area_um2 if area_um2 is None else area_um2,
             self.delay_ns if delay_ns is None else delay_ns,
             self._gradients,
+            self._rtl,
+        )
+
+    def _wrapped(
+        self,
+        name: str,
+        circuit: Circuit,
+        gradients: Tables | None,
+        wrap: Callable[[rtl.Rtl], rtl.Rtl],
+    ) -> "Multiplier":
+        return dataclasses.replace(
+            self,
+            _circuit=circuit,
+            name=name,
+            _gradients=gradients,
+            _rtl=self._rtl and wrap(self._rtl),
         )
 
     def _parts(self) -> Parts:
@@ -270,6 +289,7 @@ class Multiplier:
             "circuit": circuit,
             "arrays": {key: tensor.numpy() for key, tensor in tensors.items()},
             "gradients": self._gradients and [table.numpy() for table in self._gradients],
+            "rtl": self._rtl and dataclasses.asdict(self._rtl),
         }
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
@@ -283,8 +303,9 @@ class Multiplier:
             tensors = {key: torch.from_numpy(array) for key, array in fields["arrays"].items()}
             gradients = fields["gradients"] and tuple(map(torch.from_numpy, fields["gradients"]))
             circuit = read_circuit(fields["circuit"], tensors)
+            structure = rtl.from_fields(fields.get("rtl"))
             fields = {key: fields[key] for key in ("name", *COSTS)}
-            fields |= {"_circuit": circuit, "_gradients": gradients}
+            fields |= {"_circuit": circuit, "_gradients": gradients, "_rtl": structure}
         vars(self).update(fields)
 
 

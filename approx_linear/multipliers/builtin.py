@@ -8,8 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from approx_linear._C import Formula, FormulaKind
-from approx_linear.formats.codes import Signs, all_pairs, is_wide
+from approx_linear.formats import rtl
+from approx_linear.formats.codes import Signs, all_pairs, code_range, is_wide
+from approx_linear.formats.hdl import generators
 from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.multipliers.floats import FORMATS, FloatFormula, Format, format_name
@@ -21,6 +25,11 @@ from approx_linear.multipliers.wide import LEAST_DRUM_K, WideFormula
 MultiplierLike: TypeAlias = Multiplier | str | os.PathLike[str]
 
 _EXACT_INTEGER = re.compile(r"exact_(u?)int(\d+)(?:x(u?)int(\d+))?")
+_ON_MAGNITUDES: dict[FormulaKind, Callable[..., rtl.Rtl]] = {
+    FormulaKind.mitchell: generators.mitchell,
+    FormulaKind.drum: generators.drum,
+    FormulaKind.kulkarni: generators.kulkarni,
+}
 
 
 @dataclass(frozen=True)
@@ -102,10 +111,19 @@ def _integer(
     def build(options: Options) -> Multiplier:
         bits, signs = options.bits(), options.signs()
         own = parameters(options, *bits) if parameters else {}
-        if is_wide(bits):
-            return Multiplier(WideFormula(kind.name, bits, signs, own), options.name)
         formula = Formula(kind, bits, signs, **own)
-        return Multiplier(Table(formula(*all_pairs(bits, signs)), signs), options.name)
+        circuit = (
+            WideFormula(kind.name, bits, signs, own)
+            if is_wide(bits)
+            else Table(formula(*all_pairs(bits, signs)), signs)
+        )
+        if kind == FormulaKind.array:
+            return Multiplier(circuit, options.name, _rtl=generators.array(bits, signs, **own))
+        structure = _ON_MAGNITUDES[kind](bits, **own)
+        if any(signs):
+            x, w = (np.array(max(ends, key=abs)) for ends in map(code_range, bits, signs))
+            structure = rtl.sign_magnitude(structure, signs, abs(int(formula(x, w))))
+        return Multiplier(circuit, options.name, _rtl=structure)
 
     return build
 

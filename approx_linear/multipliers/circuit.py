@@ -131,7 +131,7 @@ class ExactFloat(Circuit):
         )
 
     def metrics(self) -> Metrics:
-        return Metrics(mae=0.0, wce=0.0, ep=0.0, mre=0.0, mse=0.0, bias=0.0)
+        return Metrics(mae=0.0, wce=0.0, ep=0.0, mre=0.0, mse=0.0, bias=0.0, nmed=0.0)
 
     def swapped(self) -> Circuit:
         return self

@@ -1,5 +1,6 @@
 """`load`: turns the record that a reader finds in a file into a Multiplier."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -122,7 +123,8 @@ def _from_bytes(data: bytes, file: Path, hints: Hints, key: str | None) -> Multi
 
 
 def _from_circuit(found: NamedCircuit) -> Multiplier:
-    return _from_record(found.circuit).replace(name=found.name, **found.costs)
+    m = _from_record(found.circuit).replace(name=found.name, **found.costs)
+    return dataclasses.replace(m, _rtl=found.rtl)
 
 
 def _from_record(record: TruthTable | Mantissas | CModel) -> Multiplier:

@@ -1,6 +1,7 @@
 """How far a multiplier's products are from the exact ones."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ class Metrics:
     """Mean squared error."""
     bias: float
     """Mean error."""
+    nmed: float = field(default=math.nan, compare=False)
+    """Normalised mean error distance: `mae` over the largest magnitude of an exact product."""
 
 
 def measure(products: NDArray[Any], exact: NDArray[Any]) -> Metrics:
@@ -36,4 +39,5 @@ def measure(products: NDArray[Any], exact: NDArray[Any]) -> Metrics:
         mre=float((size[nonzero] / np.abs(exact[nonzero])).mean()),
         mse=float(np.square(error).mean()),
         bias=float(error.mean()),
+        nmed=float(size.mean() / np.abs(exact).max()),
     )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from approx_linear.formats.codes import MAX_TABLE_BITS
 from approx_linear.formats.files import write_file
 from approx_linear.formats.records import State, TruthTable
+from approx_linear.formats.rtl import Rtl, comment, identifier
 from approx_linear.formats.tables import approxtrain, writing
 from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.floats import FloatCircuit
@@ -17,11 +18,13 @@ from approx_linear.multipliers.parts import Parts, write_parts
 from approx_linear.multipliers.table import Table
 
 
-def save(parts: Parts, path: str | os.PathLike[str], layout: str | None) -> None:
+def save(parts: Parts, rtl: Rtl | None, path: str | os.PathLike[str], layout: str | None) -> None:
     file = Path(path).expanduser()
     layout = writing.find_layout(file, layout, parts.circuit.is_float)
     try:
-        if layout in writing.STATE_WRITERS:
+        if layout == "verilog":
+            data = _verilog(parts, rtl).encode()
+        elif layout in writing.STATE_WRITERS:
             data = writing.STATE_WRITERS[layout](_state(parts))
         elif layout in writing.TABLE_WRITERS:
             data = writing.TABLE_WRITERS[layout](_truth_table(parts))
@@ -30,6 +33,23 @@ def save(parts: Parts, path: str | os.PathLike[str], layout: str | None) -> None
     except ValueError as error:
         raise ValueError(f"cannot save {file}: {error}. A .npz file holds any multiplier") from None
     write_file(file, data)
+
+
+def no_rtl(name: str, is_float: bool) -> str:
+    """Why a multiplier can be neither synthesised nor saved as Verilog."""
+    if is_float:
+        return f"{name!r} multiplies floats, and only integer circuits keep their gates"
+    return (
+        f"{name!r} has no gates, since a table, a C model or a checkpoint holds only the products; "
+        "load its Verilog, or name a built-in"
+    )
+
+
+def _verilog(parts: Parts, rtl: Rtl | None) -> str:
+    if rtl is None:
+        raise ValueError(no_rtl(parts.name, parts.circuit.is_float))
+    heading = f"{parts.name}, written by approx_linear. x is the activation and w the weight."
+    return comment(heading) + rtl.verilog(identifier(parts.name))
 
 
 def _state(parts: Parts) -> State:

@@ -2,6 +2,7 @@
 
 import torch
 
+from approx_linear.formats import rtl
 from approx_linear.formats.codes import MAX_TABLE_BITS, all_codes
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.compiled import Compiled
@@ -30,6 +31,12 @@ def sign_magnitude(circuit: Circuit, gradients: Tables | None) -> tuple[Circuit,
     if gradients:
         gradients = gradients[0][magnitudes] * w_sign, gradients[1][magnitudes] * x_sign
     return Table(products, signed=True), gradients
+
+
+def sign_magnitude_rtl(core: rtl.Rtl, wrapped: Circuit) -> rtl.Rtl:
+    has_table = sum(core.bits) <= MAX_TABLE_BITS
+    largest = int(wrapped.table().abs().max()) if has_table else (1 << core.output_bits) - 1
+    return rtl.sign_magnitude(core, wrapped.signs, largest)
 
 
 def skip_zeros(circuit: Circuit, gradients: Tables | None) -> tuple[Circuit, Tables | None]:

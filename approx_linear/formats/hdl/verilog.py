@@ -10,6 +10,7 @@ from approx_linear.formats import circuits
 from approx_linear.formats.c import trials
 from approx_linear.formats.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS, Signs
 from approx_linear.formats.hdl.netlist import Netlist
+from approx_linear.formats.hdl.writing import from_netlist
 from approx_linear.formats.inference import Hints
 from approx_linear.formats.limits import DESIGN
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
@@ -59,7 +60,9 @@ def read(
     if ports is None:
         circuits.note_operand_order((x, w), top)
     text = next((text for text in texts if f"module {top}" in text), "")
-    return NamedCircuit(top, found, circuits.read_costs(text))
+    return NamedCircuit(
+        top, found, circuits.read_costs(text), from_netlist(netlist, reading.signs, top)
+    )
 
 
 def _find_top(design: Design, top: str | None, stems: list[str]) -> str:

@@ -31,7 +31,7 @@ TABLE_WRITERS: dict[str, Callable[[TruthTable], bytes]] = {
     "transaxx": partial(c_array.write, for_cuda=True),
     "tfapprox": raw.write,
 }
-_LAYOUTS = (*STATE_WRITERS, *TABLE_WRITERS, "approxtrain")
+_LAYOUTS = (*STATE_WRITERS, *TABLE_WRITERS, "approxtrain", "verilog")
 _SUFFIXES = {
     **{f".{layout}": layout for layout in ("npz", "pt", "safetensors", "npy", "csv", "tsv")},
     ".pth": "pt",
@@ -39,6 +39,7 @@ _SUFFIXES = {
     ".h": "adapt",
     ".cuh": "transaxx",
     ".bin": "tfapprox",
+    ".v": "verilog",
 }
 
 
