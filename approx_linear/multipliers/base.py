@@ -261,7 +261,7 @@ class Multiplier:
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 return ""
             with torch.inference_mode(False), _disable_current_modes():
-                vars(self)[name] = build(self, *arguments)
+                vars(self).setdefault(name, build(self, *arguments))
         return name
 
     def __eq__(self, other: object) -> bool:

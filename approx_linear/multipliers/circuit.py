@@ -88,8 +88,8 @@ class Circuit(ABC):
                 tensor = torch.from_numpy(data).to(device, copy=True)
                 self.make_ready((tensor, spec))
                 if limbs := self.limbs((tensor, spec)):
-                    data, spec = limbs.pack(spec)
-                    tensor = torch.cat([tensor, torch.from_numpy(data).to(device)])
+                    tail, spec = limbs.pack(spec)
+                    tensor = torch.from_numpy(np.concatenate([data, tail])).to(device, copy=True)
             self.placed.setdefault(device, (tensor, spec))
         return self.placed[device]
 

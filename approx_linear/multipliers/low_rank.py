@@ -20,7 +20,7 @@ _SAMPLE = 256  # codes of each operand, as `row_lattice` takes them
 _ROUNDS, _LESSONS_A_ROUND = 24, 6
 _BLOCK_SIDE = {"cpu": 512, "cuda": 4096}
 _EXACT_IN_FLOAT64 = 2.0**53
-_QUIET_SECONDS = 3
+_PAUSE_S = 5
 
 
 class Products(NamedTuple):
@@ -165,7 +165,7 @@ def _counterexamples(
     blocks = list(product(bands(0, x, side), bands(1, w, side)))
     if most_pairs is not None:
         blocks = blocks[:: max(x.shape[1] * w.shape[1] // most_pairs - 1, 1)]
-    progress = tqdm(blocks, "Proving the multiplier's factors", delay=_QUIET_SECONDS, leave=False)
+    progress = tqdm(blocks, "Proving the factors", delay=_PAUSE_S, mininterval=_PAUSE_S)
     for (xs, x_codes, x_terms), (ws, w_codes, w_terms) in progress:
         errors = products.of_codes(x_codes, w_codes).double().addmm_(x_terms, w_terms.T, alpha=-1)
         if any(errors.aminmax()):
