@@ -106,7 +106,8 @@ def _propose(products: Products, lessons: Sequence[tuple[int, int]]) -> Factors 
 
     def rest(xs: Integers, ws: Integers) -> Integers:
         known = x_offset[xs, None] + w_offset[ws] + exact * np.outer(x_values[xs], w_values[ws])
-        return products(xs, ws) - known
+        left: Integers = products(xs, ws) - known
+        return left
 
     i, j = _pivots(x), _pivots(w)
     return Factors(

@@ -106,7 +106,7 @@ def conv2d(
             window.groups,
             (role == 0, role == 1, False),
         )[role]
-        return found.permute(0, 2, 3, 1).unflatten(3, (inputs, weights)[role].shape[3:])
+        return torch.unflatten(found.permute(0, 2, 3, 1), 3, (inputs, weights)[role].shape[3:])
 
     if needs[0]:
         weights = stack_terms(w, terms[0].other, grad.dtype)
