@@ -21,6 +21,7 @@ from approx_linear.nn import (
     ApproxMultiheadAttention,
 )
 from approx_linear.study import Search, Sensitivity, Sweep, search, sensitivity, sweep
+from approx_linear.tflite import load_tflite
 
 # isort: split
 from approx_linear import _legacy  # noqa: F401  Last, since it points into the whole package.
@@ -53,6 +54,7 @@ __all__ = [
     "functional",
     "kernels",
     "load",
+    "load_tflite",
     "multiplier",
     "recover",
     "reference",

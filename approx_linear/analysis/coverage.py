@@ -34,7 +34,7 @@ class Row:
     type: str
     macs: int
     multiplier: str | None
-    """The multiplier's name, or None where the products are exact floats."""
+    """The multiplier's name, or None where the products are the model's own."""
     kernel: str | None
     """The native kernel, or None where torch multiplied."""
     formats: str | None = None
@@ -62,7 +62,8 @@ class Coverage:
             ("Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats")
         ]
         for row in self.rows:
-            how = (row.multiplier or "exact (float)", row.kernel or "-", row.formats or "-")
+            unconverted = "exact (integer)" if row.formats else "exact (float)"
+            how = (row.multiplier or unconverted, row.kernel or "-", row.formats or "-")
             cells = row.name or "(model)", row.type, f"{row.macs:,}", *how
             lines.append(tuple(map(printable, cells)))
         approximate, exact = self.approximate_macs, self.exact_macs

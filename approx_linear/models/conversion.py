@@ -108,11 +108,13 @@ def _check(choices: Mapping[Site, Choice], options: dict[str, Any]) -> None:
         if isinstance(site.owner, LazyModuleMixin) and site.owner.has_uninitialized_params():
             raise ValueError(f"{_describe(site)} is lazy; run the model once before converting it")
         has_weight, layer = site.kind is Kind.LAYER, site.layer
-        state = LayerState(1 if has_weight else 2) if layer is None else layer._approx
-        own = options if has_weight else without_weight_options(options)
+        own = {"multiplier": choice, **(options if has_weight else without_weight_options(options))}
         try:
-            rows = weight_rows(site.owner) if has_weight else None
-            state.configured({"multiplier": choice, **own}, rows)
+            if layer is None:
+                rows = weight_rows(site.owner) if has_weight else None
+                LayerState(1 if has_weight else 2).configured(own, rows)
+            else:
+                layer._configured(own)
         except ValueError as error:
             raise ValueError(f"in {_describe(site)}, {error}") from None
 

@@ -108,8 +108,8 @@ def _assign_children(
 
 
 def is_approximate(layer: nn.Module | None) -> bool:
-    """Whether it is a layer that does anything but multiply floats exactly."""
-    return isinstance(layer, ApproxModule) and layer.arithmetic.effective_multiplier != EXACT
+    """Whether it is a layer that multiplies otherwise than the unconverted model does."""
+    return isinstance(layer, ApproxModule) and not layer._is_exact()
 
 
 def _add_children(owner: Any, keys: list[str], survey: Survey) -> None:

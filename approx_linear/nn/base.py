@@ -22,6 +22,7 @@ from approx_linear.functional.contraction import (
 from approx_linear.functional.conv import arrange_conv
 from approx_linear.functional.linear import arrange_linear
 from approx_linear.functional.window import Window
+from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
 from approx_linear.nn.frozen import RangeScales, Replay, freeze_weight, suits
@@ -152,6 +153,10 @@ class ApproxModule(Configurable, nn.Module):
     def _make_exact(self) -> None:
         """Multiplies in float from now on, as the torch layer that it extends would."""
         self.configure(multiplier=self.arithmetic._in_float(), gradient=None, kernel=None)
+
+    def _is_exact(self) -> bool:
+        """Whether it multiplies as after `_make_exact`."""
+        return isinstance(self.arithmetic.effective_multiplier._circuit, ExactFloat)
 
     def _own_weight(self) -> Tensor | None:
         """The parameter that `freeze` prepares. A parametrised weight is not one."""

@@ -66,7 +66,7 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
   const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
   const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
   Contraction p = start_contraction(input, weight, data, spec, dtype);
-  if (!is_float(p.out.dtype)) reject("a convolution gives real values, not ", name_of(dtype));
+  if (p.out.dtype == Dtype::Int32) reject("a convolution's raw sums are torch.int64; ask for that");
   check_shapes(x, w, groups);
   for (const Integers* pair : {&stride, &dilation, &padding_before, &padding_after}) {
     if (pair->size() != 2)
