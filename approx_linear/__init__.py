@@ -14,11 +14,22 @@ from approx_linear.functional.linear import ApproxLinearFunction
 from approx_linear.models import Assignment, calibrate, convert, freeze
 from approx_linear.multipliers import Metrics, Multiplier, load, multiplier
 from approx_linear.nn import (
+    ApproxBilinear,
     ApproxConv1d,
     ApproxConv2d,
+    ApproxConv3d,
+    ApproxConvTranspose1d,
+    ApproxConvTranspose2d,
+    ApproxConvTranspose3d,
+    ApproxGRU,
+    ApproxGRUCell,
     ApproxLinear,
+    ApproxLSTM,
+    ApproxLSTMCell,
     ApproxMatmul,
     ApproxMultiheadAttention,
+    ApproxRNN,
+    ApproxRNNCell,
 )
 from approx_linear.study import Search, Sensitivity, Sweep, search, sensitivity, sweep
 from approx_linear.tflite import load_tflite
@@ -27,12 +38,23 @@ from approx_linear.tflite import load_tflite
 from approx_linear import _legacy  # noqa: F401  Last, since it points into the whole package.
 
 __all__ = [
+    "ApproxBilinear",
     "ApproxConv1d",
     "ApproxConv2d",
+    "ApproxConv3d",
+    "ApproxConvTranspose1d",
+    "ApproxConvTranspose2d",
+    "ApproxConvTranspose3d",
+    "ApproxGRU",
+    "ApproxGRUCell",
+    "ApproxLSTM",
+    "ApproxLSTMCell",
     "ApproxLinear",
     "ApproxLinearFunction",
     "ApproxMatmul",
     "ApproxMultiheadAttention",
+    "ApproxRNN",
+    "ApproxRNNCell",
     "Arithmetic",
     "Assignment",
     "Cost",

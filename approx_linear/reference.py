@@ -1,17 +1,28 @@
 """The arithmetic in slow, plain PyTorch. Every integer kernel must equal it to the bit."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import unfold
+from torch.nn.functional import pad
 
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, quantizer
 from approx_linear.arithmetic.quantizer import Quantized
 from approx_linear.arithmetic.quantizer import find_ranges as ranges
 
-__all__ = ["conv2d", "int_linear", "linear", "matmul", "scaled_dot_product_attention"]
+__all__ = [
+    "bilinear",
+    "conv2d",
+    "conv3d",
+    "conv_transpose",
+    "int_linear",
+    "linear",
+    "matmul",
+    "scaled_dot_product_attention",
+]
 
 _PRODUCTS_AT_ONCE = 1 << 22
 
@@ -76,18 +87,77 @@ def conv2d(
 
     A given range is one (low, high) pair.
     """
-    arithmetic, size = Arithmetic(multiplier), (weight.shape[2], weight.shape[3])
-    patches = unfold(input, size, dilation, padding, stride).mT.chunk(groups, dim=-1)
-    by_image = tuple(s[:, None] for s in _scales(arithmetic, 0, input.flatten(1), 1, input_range))
-    filters = weight.flatten(1)
-    by_filter = _scales(arithmetic, 1, filters, 1, weight_range)
+    window = (stride, padding, dilation, groups)
+    return _convolve(
+        input, weight, bias, Arithmetic(multiplier), *window, input_range, weight_range
+    )
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    multiplier: ArithmeticLike,
+    stride: tuple[int, int, int] = (1, 1, 1),
+    padding: tuple[int, int, int] = (0, 0, 0),
+    dilation: tuple[int, int, int] = (1, 1, 1),
+    groups: int = 1,
+    input_range: Tensor | None = None,
+    weight_range: Tensor | None = None,
+) -> Tensor:
+    """`conv2d` over three axes."""
+    window = (stride, padding, dilation, groups)
+    return _convolve(
+        input, weight, bias, Arithmetic(multiplier), *window, input_range, weight_range
+    )
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    multiplier: ArithmeticLike,
+    stride: Sequence[int] | None = None,
+    padding: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    groups: int = 1,
+    dilation: Sequence[int] | None = None,
+    input_range: Tensor | None = None,
+    weight_range: Tensor | None = None,
+) -> Tensor:
+    """A transposed convolution of a batch, over any number of axes, with a size for each axis.
+
+    Each output is a linear layer on just the inputs that reach it.
+    """
+    arithmetic, ones, zeros = (
+        Arithmetic(multiplier),
+        [1] * (input.dim() - 2),
+        [0] * (input.dim() - 2),
+    )
+    steps = (stride or ones, padding or zeros, output_padding or zeros, dilation or ones)
+    by_axis = list(map(_reaching, input.shape[2:], weight.shape[2:], *steps))
+    filters = torch.cat([group.transpose(0, 1) for group in weight.chunk(groups)])
+    by_image = _scales(arithmetic, 0, input.flatten(1), 1, input_range)
+    by_filter = _scales(arithmetic, 1, filters.flatten(1), 1, weight_range)
     outs = []
-    for rows, own in zip(patches, torch.arange(len(weight)).chunk(groups), strict=True):
-        w = _Rows(filters[own], tuple(s[own] for s in by_filter))
-        own_bias = None if bias is None else bias[own]
-        outs.append(_contract(_Rows(rows, by_image), w, own_bias, arithmetic))
-    height = (input.shape[2] + 2 * padding[0] - dilation[0] * (size[0] - 1) - 1) // stride[0] + 1
-    return torch.unflatten(torch.cat(outs, dim=-1).mT, -1, (height, -1))
+    for reaching in itertools.product(*by_axis):
+        x, w = input, filters
+        for dim, pairs in enumerate(reaching, 2):
+            pixels, taps = torch.tensor(pairs, dtype=torch.int64, device=x.device).view(-1, 2).T
+            x, w = x.index_select(dim, pixels), w.index_select(dim, taps)
+        rows = _Rows(x.flatten(1), by_image), _Rows(w.flatten(1), by_filter)
+        outs.append(_by_groups(*rows, bias, groups, arithmetic))
+    return torch.unflatten(torch.stack(outs, dim=-1), -1, [len(axis) for axis in by_axis])
+
+
+def bilinear(
+    input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None, multiplier: ArithmeticLike
+) -> Tensor:
+    """A linear layer on the second input, and then the first input by its result."""
+    columns = linear(input2, weight.flatten(0, 1), None, multiplier)
+    columns = torch.unflatten(columns, -1, weight.shape[:2]).mT
+    out = matmul(input1[..., None, :], columns, multiplier)[..., 0, :]
+    return out if bias is None else out + bias
 
 
 def matmul(
@@ -158,6 +228,54 @@ def weigh(
     is_finite = p.isfinite()[..., None] & value.isfinite().all(-1)[..., None, :, None]
     out = p_scale * out_scale * terms.where(is_kept, 0).sum(-2).float()
     return out.where((is_finite | ~is_kept).all(-2), torch.nan)
+
+
+def _convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    arithmetic: Arithmetic,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    input_range: Tensor | None,
+    weight_range: Tensor | None,
+) -> Tensor:
+    axes, patches = len(stride), pad(input, [side for side in padding[::-1] for _ in range(2)])
+    for dim, (taps, step, gap) in enumerate(
+        zip(weight.shape[2:], stride, dilation, strict=True), 2
+    ):
+        patches = patches.unfold(dim, (taps - 1) * gap + 1, step)[..., ::gap]
+    patches = patches.movedim(1, 1 + axes).flatten(1 + axes)
+    by_image = tuple(s[:, None] for s in _scales(arithmetic, 0, input.flatten(1), 1, input_range))
+    x = _Rows(patches.flatten(1, axes), by_image)
+    w = _Rows(weight.flatten(1), _scales(arithmetic, 1, weight.flatten(1), 1, weight_range))
+    return torch.unflatten(_by_groups(x, w, bias, groups, arithmetic).mT, -1, patches.shape[1:-1])
+
+
+def _reaching(
+    size: int, taps: int, stride: int, padding: int, added: int, dilation: int
+) -> list[list[tuple[int, int]]]:
+    """For each output along an axis of a transposed convolution, its inputs with their taps."""
+    outputs = (size - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding + added
+    pairs = [(i, k) for k in range(taps) for i in range(size)]
+    return [
+        [(i, k) for i, k in pairs if i * stride + k * dilation - padding == output]
+        for output in range(outputs)
+    ]
+
+
+def _by_groups(
+    x: _Rows, w: _Rows, bias: Tensor | None, groups: int, arithmetic: Arithmetic
+) -> Tensor:
+    """Each group of w's rows takes its own share of x's columns."""
+    outs, rows = [], torch.arange(len(w.values)).chunk(groups)
+    for columns, own in zip(x.values.tensor_split(groups, dim=-1), rows, strict=True):
+        filters = _Rows(w.values[own], tuple(s[own] for s in w.scales))
+        own_bias = None if bias is None else bias[own]
+        outs.append(_contract(_Rows(columns, x.scales), filters, own_bias, arithmetic))
+    return torch.cat(outs, dim=-1)
 
 
 def _scales(

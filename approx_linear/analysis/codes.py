@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from approx_linear.functional import phases
+from approx_linear.functional.window import Transposed, Window
 from approx_linear.nn.observers import Observation
 
 _CODES_AT_ONCE = 1 << 22
@@ -38,18 +40,33 @@ class Codes(NamedTuple):
         return (part.flatten(4).flatten(1, 3) for part in self.patches.split(step, dim=1))
 
 
-def codes_of(seen: Observation) -> Codes:
-    """The intended codes, before any weight map."""
+def codes_of(seen: Observation) -> Iterator[Codes]:
+    """The intended codes, before any weight map.
+
+    A transposed convolution has several parts, the one with the deepest sums first.
+    """
     x, w, window = seen.x, seen.w, seen.window
-    if window is not None:
+    if isinstance(window, Window):
         x = x._replace(values=window.pad(x.values))
     x_codes, w_codes = (
         operand.quantized().codes & ((1 << bits) - 1)
         for operand, bits in zip((x, w), seen.multiplier.bits, strict=True)
     )
-    if window is not None:
-        patches = window.patches(x_codes, w_codes.shape[2:])
-        return Codes(patches, w_codes.flatten(1).unflatten(0, (window.groups, -1)))
-    groups = len(w_codes) if w_codes.dim() == 3 else 1
-    patches = x_codes.reshape(groups, -1, 1, 1, x_codes.shape[-1], 1, 1)
-    return Codes(patches, w_codes.reshape(groups, *w_codes.shape[-2:]))
+    if isinstance(window, Transposed):
+        for part in phases.parts(x_codes, w_codes, window):
+            yield _of_convolution(part.x, part.w, part.window)
+    elif window is not None:
+        yield _of_convolution(x_codes, w_codes, window)
+    else:
+        groups = len(w_codes) if w_codes.dim() == 3 else 1
+        patches = x_codes.reshape(groups, -1, 1, 1, x_codes.shape[-1], 1, 1)
+        yield Codes(patches, w_codes.reshape(groups, *w_codes.shape[-2:]))
+
+
+def _of_convolution(padded: Tensor, w: Tensor, window: Window) -> Codes:
+    if w.dim() == 5:
+        return _of_convolution(
+            window.slices(padded, w.shape[2]), w.flatten(1, 2), window.in_plane()
+        )
+    patches = window.patches(padded, w.shape[2:])
+    return Codes(patches, w.flatten(1).unflatten(0, (window.groups, -1)))

@@ -142,11 +142,14 @@ class _Counter(TorchDispatchMode):
         return out
 
     def claim(self, layer: ApproxModule, seen: Observation) -> None:
-        """Gives the latest row to its layer, whose weight another module may have used."""
+        """Gives the latest rows to their layer, whose weight another module may have used."""
         if seen.macs:
             name = layer.multiplier.name if is_approximate(layer) else None
             formats = None if seen.x.format is None else f"{seen.x.format} x {seen.w.format}"
-            self._add(layer, seen.macs, name, self.rows.pop().kernel, formats)
+            parts = [self.rows.pop()]
+            while self.rows and sum(part.macs for part in parts) < seen.macs:
+                parts.append(self.rows.pop())  # A transposed convolution makes several calls.
+            self._add(layer, seen.macs, name, parts[-1].kernel, formats)
 
     def _add(
         self,

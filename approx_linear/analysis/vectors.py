@@ -90,7 +90,7 @@ def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Multiplier, Codes
         if layer is wanted and not found:
             if not (seen.x.values.isfinite().all() and seen.w.values.isfinite().all()):
                 raise ValueError(f"{name!r} got NaN or Inf, which has no code; pass another batch")
-            found.append((seen.multiplier, codes_of(seen)))
+            found.append((seen.multiplier, next(codes_of(seen))))
 
     passes.run("Capturing codes", capture)
     if not found:

@@ -124,7 +124,8 @@ def record(
     histograms: dict[str, Histogram], name: str, layer: ApproxModule, seen: Observation
 ) -> None:
     if not seen.multiplier.is_float:
-        accumulate(histograms, name, count(codes_of(seen), seen.multiplier))
+        for codes in codes_of(seen):
+            accumulate(histograms, name, count(codes, seen.multiplier))
 
 
 def _open(data: bytes, path: str | os.PathLike[str]) -> Arrays:

@@ -14,10 +14,9 @@ from torch.nn import functional as F
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.formats.codes import is_wide
-from approx_linear.functional import gradients, operators
+from approx_linear.functional import gradients, lowering, operators
 from approx_linear.functional.settings import Settings
-from approx_linear.functional.window import Window
+from approx_linear.functional.window import AnyWindow, Transposed, is_planar, swap_channels
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
 
@@ -29,13 +28,13 @@ class Contraction(NamedTuple):
     """A call's tensors as the operators take them.
 
     These are x[..., K] and w[N, K]; or x[G, M, K] and w[G, N, K]; or, with a window, x[B, C, H, W]
-    and w[N, C / groups, kH, kW].
+    and w[N, C / groups, kH, kW], each with a depth before its height if the window has three axes.
     """
 
     x: Tensor
     w: Tensor
     bias: Tensor | None = None
-    window: Window | None = None
+    window: AnyWindow | None = None
     restore: Callable[[Tensor], Tensor] | None = None
     """From the operator's output to what the caller expects, where those differ."""
 
@@ -79,7 +78,7 @@ def multiply(
     x: Operand,
     w: Operand,
     bias: Tensor | None,
-    window: Window | None,
+    window: AnyWindow | None,
     settings: Settings,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -96,7 +95,20 @@ def multiply(
             x.values, w.values, bias, *stored, window, settings, dtype
         )
         return out
-    return bind(x, w, settings).run(x.values, bias, window, dtype)
+    return _run(x, w, bias, window, settings, dtype)
+
+
+def _run(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: AnyWindow | None,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    if window is None or is_planar(window):
+        return bind(x, w, settings).run(x.values, bias, window, dtype)
+    return lowering.convolve(x, w, bias, window, settings, dtype)
 
 
 def is_recorded(x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
@@ -119,33 +131,23 @@ def check_first_order(m: Multiplier) -> None:
         )
 
 
-def encode(operand: Operand, m: Multiplier) -> Tensor:
-    """The codes of values of 2 or 4 dimensions, in the type that the kernels of `m` read."""
-    codes = operators.quantize(operand)
-    return codes.to(torch.int16) if is_wide(m.bits) else codes
-
-
-def with_codes(w: Operand, m: Multiplier) -> Operand:
-    """A second operand [N, ...] that is quantised once for many calls, with a scale for each row.
-
-    No code stands for NaN or Inf, so the scale carries them to the row's outputs.
-    """
-    if w.scale is None or w.codes is not None:
-        return w
-    values = w.values.detach()
-    scale = w.scale.where(values.isfinite().flatten(1).all(1), torch.nan)
-    zero_point = None if w.zero_point is None else w.zero_point.expand_as(scale).contiguous()
-    return Operand(w.values, w.format, scale, zero_point, encode(w, m))
-
-
-def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: Window | None) -> Tensor:
+def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: AnyWindow | None) -> Tensor:
     """The same contraction by torch's own float kernels."""
     if window is None:
         return F.linear(x, w, bias) if w.dim() == 2 else x @ w.mT
-    (top, left), (bottom, right) = window.padding_before, window.padding_after
-    if (top, left) != (bottom, right):
-        x = F.pad(x, (0, right - left, 0, bottom - top))
-    return F.conv2d(x, w, bias, window.stride, (top, left), window.dilation, window.groups)
+    is_volume = len(window.stride) == 3
+    if isinstance(window, Transposed):
+        transposed = F.conv_transpose3d if is_volume else F.conv_transpose2d
+        sizes = (window.stride, window.padding, window.output_padding)
+        w = swap_channels(w, window.groups)
+        return transposed(x, w, bias, *sizes, window.groups, window.dilation)
+    before, after = window.padding_before, window.padding_after
+    if before != after:  # torch pads evenly, and "same" puts any odd pixel last.
+        x = F.pad(
+            x, [n for b, a in zip(before[::-1], after[::-1], strict=True) for n in (0, a - b)]
+        )
+    convolve = F.conv3d if is_volume else F.conv2d
+    return convolve(x, w, bias, window.stride, before, window.dilation, window.groups)
 
 
 class ContractionFunction(torch.autograd.Function):
@@ -165,14 +167,14 @@ class ContractionFunction(torch.autograd.Function):
         w_scale: Tensor | None,
         w_zero_point: Tensor | None,
         w_codes: Tensor | None,
-        window: Window | None,
+        window: AnyWindow | None,
         settings: Settings,
         dtype: torch.dtype,
     ) -> Tensor:
         saved = (x, x_scale, x_zero_point, w, w_scale, w_zero_point)
         ctx.save_for_backward(*saved)
         ctx.settings, ctx.window = settings, window
-        return bind(*_assemble(settings, saved, w_codes), settings).run(x, bias, window, dtype)
+        return _run(*_assemble(settings, saved, w_codes), bias, window, settings, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -186,7 +188,7 @@ class ContractionFunction(torch.autograd.Function):
             needs = (needs_x, needs_w)
             grad_x, grad_w = gradients.backward(grad, x, w, window, m, settings.gradient, needs)
         if needs_bias and window is not None:
-            grad_bias = grad.sum((0, 2, 3))
+            grad_bias = grad.sum((0, *range(2, grad.dim())))
         elif needs_bias:
             grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
         return grad_x, grad_w, grad_bias, *[None] * 8
@@ -219,7 +221,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Operand:
     return operand._replace(values=values.float()) if dtype is torch.float64 else operand
 
 
-def _suits_torch(settings: Settings, x: Tensor, w: Tensor, window: Window | None) -> bool:
+def _suits_torch(settings: Settings, x: Tensor, w: Tensor, window: AnyWindow | None) -> bool:
     """Whether torch's own kernels give this contraction, and sooner."""
     is_exact = isinstance(settings.arithmetic.effective_multiplier._circuit, ExactFloat)
     if settings.kernel is not None or not is_exact:

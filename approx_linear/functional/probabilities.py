@@ -15,9 +15,9 @@ from torch import Tensor
 from approx_linear.arithmetic import Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional import gradients, operators, zeros
+from approx_linear.functional.codes import encode
 from approx_linear.functional.contraction import (
     check_first_order,
-    encode,
     is_recorded,
     multiply,
     multiply_exactly,

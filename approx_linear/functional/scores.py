@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from approx_linear.arithmetic import Operand
-from approx_linear.functional.contraction import multiply, multiply_exactly, with_codes
+from approx_linear.functional.codes import with_codes
+from approx_linear.functional.contraction import multiply, multiply_exactly
 from approx_linear.functional.site import Site
 
 

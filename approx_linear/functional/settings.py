@@ -1,5 +1,6 @@
 """What a user chooses about a contraction."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.functional.gradients import Gradient, check_gradient
 from approx_linear.functional.kernels import kernel_index
 
+_OF_WEIGHTS = ("weight_format", "per_channel")
 _NAME = (str, type(None))
 _MOST_REMEMBERED = 16  # For one multiplier.
 
@@ -52,6 +54,11 @@ def settings_of(
     if len(known) < _MOST_REMEMBERED:
         known[key] = settings
     return settings
+
+
+def without_weight_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of options meant for many layers, those that a product of two activations takes."""
+    return {name: value for name, value in options.items() if name not in _OF_WEIGHTS}
 
 
 def _checked(

@@ -1,7 +1,7 @@
-"""How a convolution's kernel moves over an image."""
+"""How a convolution's kernel moves over an image or a volume."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -9,30 +9,81 @@ from torch.nn.functional import pad
 
 
 class Window(NamedTuple):
-    """The last arguments of the conv2d operator. Each pair is (height, width)."""
+    """Each tuple is (height, width), as the conv2d operator takes it, or has a depth first."""
 
-    stride: tuple[int, int] = (1, 1)
-    dilation: tuple[int, int] = (1, 1)
-    padding_before: tuple[int, int] = (0, 0)
-    padding_after: tuple[int, int] = (0, 0)
+    stride: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    padding_before: tuple[int, ...] = (0, 0)
+    padding_after: tuple[int, ...] = (0, 0)
     groups: int = 1
     channels_last: bool = False
     """The layout of the output."""
 
     def pad(self, images: Tensor, value: int = 0) -> Tensor:
-        (top, left), (bottom, right) = self.padding_before, self.padding_after
-        if top + bottom + left + right == 0:
-            return images
-        return pad(images, (left, right, top, bottom), value=value)
+        pairs = zip(self.padding_before[::-1], self.padding_after[::-1], strict=True)
+        sides = [side for pair in pairs for side in pair]
+        return pad(images, sides, value=value) if any(sides) else images
 
     def crop(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`."""
-        (top, left), (bottom, right) = self.padding_before, self.padding_after
-        return padded[:, :, top : padded.shape[2] - bottom, left : padded.shape[3] - right]
+        pairs = zip(self.padding_before, self.padding_after, strict=True)
+        for dim, (before, after) in enumerate(pairs, 2):
+            padded = padded.narrow(dim, before, padded.shape[dim] - before - after)
+        return padded
 
     def patches(self, padded: Tensor, kernel_size: Sequence[int]) -> Tensor:
-        """A view as [group, image, output row and column, channel, kernel row and column]."""
-        for axis, (stride, dilation) in enumerate(zip(self.stride, self.dilation, strict=True)):
-            span = (kernel_size[axis] - 1) * dilation + 1
-            padded = padded.unfold(2 + axis, span, stride)[..., ::dilation]
-        return torch.unflatten(padded, 1, (self.groups, -1)).permute(1, 0, 3, 4, 2, 5, 6)
+        """A view as [group, image, the output's axes, channel, the kernel's axes]."""
+        axes = len(self.stride)
+        for axis in range(axes):
+            padded = self._unfold(padded, axis, kernel_size[axis])
+        order = (1, 0, *range(3, 3 + axes), 2, *range(3 + axes, 3 + 2 * axes))
+        return torch.unflatten(padded, 1, (self.groups, -1)).permute(order)
+
+    def slices(self, padded: Tensor, depth: int) -> Tensor:
+        """Volumes as images [B * output depth, C * kernel depth, H, W], for `in_plane`."""
+        stacks = self._unfold(padded, 0, depth).permute(0, 2, 3, 4, 1, 5)
+        return stacks.flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+
+    def in_plane(self) -> "Window":
+        """The last two axes, without padding."""
+        return Window(self.stride[1:], self.dilation[1:], groups=self.groups, channels_last=True)
+
+    def _unfold(self, padded: Tensor, axis: int, taps: int) -> Tensor:
+        dilation = self.dilation[axis]
+        return padded.unfold(2 + axis, (taps - 1) * dilation + 1, self.stride[axis])[
+            ..., ::dilation
+        ]
+
+
+class Transposed(NamedTuple):
+    """The window of a transposed convolution, with torch's arguments for two or three axes.
+
+    The weight that goes with it is [N, C / groups, ...], as in any other convolution.
+    """
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    output_padding: tuple[int, ...]
+    groups: int
+    channels_last: bool
+
+    def reach(self, axis: int, size: int, taps: int) -> int:
+        """How many outputs the products span along an axis, before the padding is cut off."""
+        return (size - 1) * self.stride[axis] + (taps - 1) * self.dilation[axis] + 1
+
+    def outputs(self, axis: int, size: int, taps: int) -> int:
+        return self.reach(axis, size, taps) - 2 * self.padding[axis] + self.output_padding[axis]
+
+
+AnyWindow: TypeAlias = Window | Transposed
+
+
+def is_planar(window: AnyWindow) -> TypeGuard[Window]:
+    """Whether the conv2d operator takes it as it is."""
+    return isinstance(window, Window) and len(window.stride) == 2
+
+
+def swap_channels(weight: Tensor, groups: int) -> Tensor:
+    """A transposed convolution's weight [C, N / groups, ...] as [N, C / groups, ...], or back."""
+    return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)

@@ -14,7 +14,8 @@ from approx_linear.arithmetic import Operand, resolve
 from approx_linear.arithmetic.tracing import run_while_tracing
 from approx_linear.formats.codes import all_codes
 from approx_linear.functional import gradients, operators
-from approx_linear.functional.contraction import bind, encode
+from approx_linear.functional.codes import encode
+from approx_linear.functional.contraction import bind
 from approx_linear.functional.settings import Settings
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.builtin import exact_name

@@ -10,41 +10,28 @@ from approx_linear.arithmetic import ArithmeticLike
 from approx_linear.functional.attention import additive_mask, attend
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.composite import ApproxComposite, ApproxWeight
 from approx_linear.nn.intercept import unintercepted
 from approx_linear.nn.linear import ApproxLinear
 from approx_linear.nn.matmul import ApproxMatmul
-from approx_linear.nn.options import (
-    Configurable,
-    check_positional,
-    take_options,
-    without_weight_options,
-)
+from approx_linear.nn.options import without_weight_options
 
 
-class ApproxProjection(ApproxModule):
-    """The projection of query (0), key (1) or value (2), whose weight is its parent's."""
+class ApproxProjection(ApproxWeight):
+    """The projection of query (0), key (1) or value (2), whose weight may be packed with others."""
 
     def __init__(self, parent: nn.MultiheadAttention, index: int) -> None:
-        super().__init__()
         is_packed = parent._qkv_same_embed_dim
-        self.weight_name = "in_proj_weight" if is_packed else f"{'qkv'[index]}_proj_weight"
+        name = "in_proj_weight" if is_packed else f"{'qkv'[index]}_proj_weight"
+        super().__init__(parent, name, parent.embed_dim)
         first = index * parent.embed_dim if is_packed else 0
         self._rows = (first, first + parent.embed_dim)
-        self.out_features = parent.embed_dim
-        self._parent_parameters = parent._parameters  # The parent itself would make a cycle.
-        self._init_approx()
-
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._linear(input, weight, bias)
-
-    def _own_weight(self) -> Tensor | None:
-        return self._parent_parameters.get(self.weight_name)
 
     def _arrange(self, weight: Tensor) -> Tensor:
         return weight[self._rows[0] : self._rows[1]]
 
 
-class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
+class ApproxMultiheadAttention(ApproxComposite, nn.MultiheadAttention):
     """An `nn.MultiheadAttention` with `multiplier=` in every product.
 
     `attention=` gives the two attention products, `qk` and `pv`, another multiplier than the
@@ -52,18 +39,20 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
     those of weights to the projections alone.
     """
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        check_positional(super().__init__, arguments)
-        options = take_options(keywords)
-        attention = keywords.pop("attention", options.get("multiplier", "exact"))
-        super().__init__(*arguments, **keywords)
-        self._init_approx()
-        self.configure(attention=attention, **options)
+    @staticmethod
+    def _product_names(module: Any) -> list[str]:
+        return ["q_proj", "k_proj", "v_proj", "qk", "pv"]
+
+    def _take_options(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        options = super()._take_options(keywords)
+        return {
+            "attention": keywords.pop("attention", options.get("multiplier", "exact"))
+        } | options
 
     def _init_approx(self) -> None:
         """Adds the six layers to a complete `nn.MultiheadAttention`, as `ApproxModule` does."""
         self.q_proj, self.k_proj, self.v_proj = (
-            ApproxProjection(self, index).train(self.training) for index in range(3)
+            ApproxProjection(self, index) for index in range(3)
         )
         device = next(self.parameters()).device
         self.qk, self.pv = (
@@ -95,32 +84,7 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
                     "attention is None; pass a multiplier, or 'exact' for float products"
                 )
             products["multiplier"] = products.pop("attention")
-        layers = self._layers()
-        states = [
-            layer._configured(options if layer.activations == 1 else products) for layer in layers
-        ]
-        for layer, state in zip(layers, states, strict=True):  # None changes unless all can.
-            layer._adopt(state)
-
-    def _option(self, name: str) -> Any:
-        return self.q_proj._option(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "ranges":
-            raise AttributeError("each of the six products has its own ranges; set q_proj.ranges")
-        super().__setattr__(name, value)
-
-    @property
-    def frozen(self) -> bool:
-        return all(layer.frozen for layer in self._layers())
-
-    def freeze(self) -> None:
-        for layer in self._layers():
-            layer.freeze()
-
-    def unfreeze(self) -> None:
-        for layer in self._layers():
-            layer.unfreeze()
+        self._configure(options, products)
 
     def forward(
         self,
@@ -168,15 +132,8 @@ class ApproxMultiheadAttention(Configurable, nn.MultiheadAttention):
         self.qk.role, self.pv.role = "qk", "pv"  # Format 1 had no roles.
 
     def _layers(self) -> list[ApproxModule]:
-        return [child for child in self.children() if isinstance(child, ApproxModule)]
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """Children come before parameters, so the projections have frozen the old weights."""
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for layer in (self.q_proj, self.k_proj, self.v_proj):
-            if layer.frozen:
-                layer.freeze()
-        return self
+        layers, out_proj = super()._layers(), self.out_proj
+        return [*layers, out_proj] if isinstance(out_proj, ApproxModule) else layers
 
     def _as_batch(self, tokens: Tensor) -> Tensor:
         """[batch, token, feature], from any form that the inputs may have."""

@@ -19,13 +19,13 @@ from approx_linear.functional.contraction import (
     operands_of,
     output_dtype,
 )
-from approx_linear.functional.conv import arrange_conv
+from approx_linear.functional.geometry import arrange_conv, arrange_conv_transpose
 from approx_linear.functional.linear import arrange_linear
-from approx_linear.functional.window import Window
+from approx_linear.functional.window import AnyWindow, is_planar
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
-from approx_linear.nn.frozen import RangeScales, Replay, freeze_weight, suits
+from approx_linear.nn.frozen import Held, RangeScales, Replay, freeze_weight, suits
 from approx_linear.nn.intercept import is_intercepted, unintercepted
 from approx_linear.nn.observers import Observation, Observer
 from approx_linear.nn.options import OPTIONS, Configurable
@@ -177,19 +177,28 @@ class ApproxModule(Configurable, nn.Module):
         return self._contract(arrange_linear(input, self._arrange(weight), bias), weight)
 
     def _conv(self, axes: int, input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
-        """`F.conv1d` or `F.conv2d`, as this layer's product."""
+        """`F.conv1d`, `F.conv2d` or `F.conv3d`, as this layer's product."""
         return self._contract(arrange_conv(axes, input, weight, *rest, **named), weight)
 
-    def _contract(self, contraction: Contraction, weight: Tensor | None) -> Tensor:
+    def _conv_transpose(
+        self, axes: int, input: Tensor, weight: Tensor, *rest: Any, **named: Any
+    ) -> Tensor:
+        """`F.conv_transpose1d` or one of its siblings, as this layer's product."""
+        return self._contract(arrange_conv_transpose(axes, input, weight, *rest, **named), weight)
+
+    def _contract(
+        self, contraction: Contraction, weight: Tensor | None, held: Held | None = None
+    ) -> Tensor:
         """Every product of every layer passes through here. `weight` is as the caller had it."""
         if is_intercepted():
-            return unintercepted(self._contract, contraction, weight)
+            return unintercepted(self._contract, contraction, weight, held)
         state, observers = self._approx, self._observers
         values, _, bias, window, restore = contraction
         is_plain = not (observers or torch.is_grad_enabled() or _is_traced())
         if (
             is_plain
             and state.replay
+            and (window is None or is_planar(window))
             and state.replay[0].serves(values, weight, self._buffers["_ranges"])
         ):
             dtype = output_dtype(values, contraction.w)
@@ -198,9 +207,14 @@ class ApproxModule(Configurable, nn.Module):
                 return out if restore is None else restore(out)
 
         in_float = bool(observers) and any(observer.in_float for observer in observers)
-        x_scales, w_scales = self._stored_scales(contraction, may_move=not in_float)
-        frozen, codes = state.weight_codes, None
-        if frozen is not None and frozen.source is weight:  # Its codes serve no other tensor.
+        if held is None:
+            (x_scales, w_scales), codes = self._stored_scales(contraction, not in_float), None
+        else:
+            x_scales, w_scales, codes = held
+        frozen = state.weight_codes
+        if frozen is not None and frozen.source is not weight:  # Its codes serve no other tensor.
+            frozen = None
+        if frozen is not None:
             w_scales, codes = frozen.scales, frozen.codes
             if not in_float:
                 contraction = contraction._replace(w=contraction.w.detach())
@@ -211,7 +225,8 @@ class ApproxModule(Configurable, nn.Module):
         else:
             shift = bias if state.adjustment is None else state.adjustment.shift(bias, x.values)
             out = multiply(x, w, shift, window, state.effective)
-            if is_plain and codes is not None and shift is bias:
+            is_one_call = window is None or is_planar(window)
+            if is_plain and frozen is not None and shift is bias and is_one_call:
                 self._prepare_replay(x, w)
         if observers:
             self._report(x, w, out, bias, window)
@@ -223,7 +238,7 @@ class ApproxModule(Configurable, nn.Module):
         w: Operand,
         out: Tensor,
         bias: Tensor | None = None,
-        window: Window | None = None,
+        window: AnyWindow | None = None,
     ) -> None:
         m = self._approx.effective.arithmetic.effective_multiplier
         for observer in self._observers:

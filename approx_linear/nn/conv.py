@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
+from approx_linear.functional.window import swap_channels
 from approx_linear.nn.base import ApproxModule
 from approx_linear.nn.options import check_positional, take_options
 
@@ -33,3 +34,33 @@ class ApproxConv1d(_ApproxConv, nn.Conv1d):
 
 class ApproxConv2d(_ApproxConv, nn.Conv2d):
     """An `nn.Conv2d` with `multiplier=` in every product. docs/layers.md lists the options."""
+
+
+class ApproxConv3d(_ApproxConv, nn.Conv3d):
+    """An `nn.Conv3d` with `multiplier=` in every product. docs/layers.md lists the options."""
+
+
+class _ApproxConvTranspose(_ApproxConv, _ConvTransposeNd):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode is {self.padding_mode!r}; set it to 'zeros'")
+        axes = len(self.kernel_size)
+        sizes: Any = (self.stride, self.padding, self.kernel_size, axes, self.dilation)
+        added = self._output_padding(input, output_size, *sizes)
+        window = (self.stride, self.padding, added, self.groups, self.dilation)
+        return self._conv_transpose(axes, input, self.weight, self.bias, *window)
+
+    def _arrange(self, weight: Tensor) -> Tensor:
+        return swap_channels(weight, self.groups)
+
+
+class ApproxConvTranspose1d(_ApproxConvTranspose, nn.ConvTranspose1d):
+    """An `nn.ConvTranspose1d` with `multiplier=` in the product of each input and tap."""
+
+
+class ApproxConvTranspose2d(_ApproxConvTranspose, nn.ConvTranspose2d):
+    """An `nn.ConvTranspose2d` with `multiplier=` in the product of each input and tap."""
+
+
+class ApproxConvTranspose3d(_ApproxConvTranspose, nn.ConvTranspose3d):
+    """An `nn.ConvTranspose3d` with `multiplier=` in the product of each input and tap."""

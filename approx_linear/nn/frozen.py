@@ -10,7 +10,8 @@ from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
-from approx_linear.functional.contraction import scales_of, with_codes
+from approx_linear.functional.codes import with_codes
+from approx_linear.functional.contraction import scales_of
 
 
 class WeightCodes(NamedTuple):
@@ -19,6 +20,14 @@ class WeightCodes(NamedTuple):
     format: Format
     scales: Scales
     codes: Tensor
+
+
+class Held(NamedTuple):
+    """What a recurrent product works out once for all steps of a sequence."""
+
+    x_scales: Scales | None
+    w_scales: Scales | None = None
+    codes: Tensor | None = None
 
 
 class RangeScales(NamedTuple):

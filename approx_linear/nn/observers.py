@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from approx_linear.arithmetic import Operand
-from approx_linear.functional.window import Window
+from approx_linear.functional.window import AnyWindow, Transposed
 from approx_linear.multipliers import Multiplier
 
 
@@ -17,7 +17,7 @@ class Observation(NamedTuple):
     x: Operand
     w: Operand
     bias: Tensor | None
-    window: Window | None
+    window: AnyWindow | None
     multiplier: Multiplier
     """After the layer's adjustment."""
     out: Tensor
@@ -25,6 +25,8 @@ class Observation(NamedTuple):
     @property
     def macs(self) -> int:
         w = self.w.values
+        if isinstance(self.window, Transposed):
+            return self.x.values.numel() * w.numel() // (w.shape[1] * self.window.groups)
         return self.out.numel() * (w.shape[-1] if self.window is None else w.shape[1:].numel())
 
 

@@ -2,20 +2,20 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike
 from approx_linear.arithmetic.spec import KEYWORDS
 from approx_linear.functional.gradients import Gradient
+from approx_linear.functional.settings import without_weight_options as without_weight_options
 from approx_linear.multipliers import Multiplier
 
 T = TypeVar("T")
 
 OPTIONS = ("multiplier", *KEYWORDS, "gradient", "kernel", "range_momentum")
 
-_OF_WEIGHTS = ("weight_format", "per_channel")
-_TAKE_STRINGS = ("padding", "padding_mode", "device")
+_TAKE_STRINGS = ("padding", "padding_mode", "nonlinearity", "device")
 
 
 class Option(Generic[T]):
@@ -55,11 +55,6 @@ class Configurable:
 
 for _name in OPTIONS:
     setattr(Configurable, _name, Option(_name))
-
-
-def without_weight_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Of options meant for many layers, those that a product of two activations takes."""
-    return {name: value for name, value in options.items() if name not in _OF_WEIGHTS}
 
 
 def take_options(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -86,6 +86,25 @@ class MovingAverage:
         self._calls.append((seen, fitted))
         return fitted
 
+    def hold(self, stored: Tensor, key: Tensor, arithmetic: Arithmetic) -> Fitted:
+        """The scales for operands that are yet to come. A recomputation finds them by `key`."""
+        fitted = scales_of_ranges(stored, arithmetic)
+        if torch.compiler.is_compiling():
+            return fitted
+        if _is_recomputing():
+            return self._recall(operators.ranges(key), fitted)
+        self._calls.append((operators.ranges(key), fitted))
+        return fitted
+
+    def follow(self, stored: Tensor, operand: Tensor, momentum: float) -> None:
+        """Moves `stored` towards the range of all that has used the scales of `hold`."""
+        if not torch.compiler.is_compiling() and _is_recomputing():
+            return
+        seen = operators.ranges(operand)
+        target = _widest_across_ranks(seen)
+        if target is not seen or operand.numel() != 0:
+            stored.copy_(_moved(stored, target, momentum))
+
     def _recall(self, seen: Tensor, present: Fitted) -> Fitted:
         """The scales of the call that activation checkpointing is repeating in a backward pass.
 

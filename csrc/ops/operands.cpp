@@ -18,7 +18,7 @@ Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tens
 }
 
 Source source_of(const OperandArguments& operand, const Spec& spec, CodeFormat circuit,
-                 bool is_scaled, bool may_hold_codes) {
+                 bool is_scaled) {
   const Tensor& tensor = operand.values;
   const char* name = operand.name;
   check_readable(tensor, name);
@@ -35,7 +35,7 @@ Source source_of(const OperandArguments& operand, const Spec& spec, CodeFormat c
   source.rounding = spec.float_format();
   const ScalarType bytes = format.is_signed ? ScalarType::Char : ScalarType::Byte;
   const ScalarType codes = spec.is_function() ? ScalarType::Short : bytes;
-  if (!spec.is_float() && may_hold_codes && tensor.scalar_type() == codes) {
+  if (!spec.is_float() && tensor.scalar_type() == codes) {
     source.dtype = spec.is_function() ? Dtype::Int16 : Dtype::Int8;
   } else if (is_scaled) {
     source.dtype = float_dtype(tensor, name);
@@ -112,8 +112,8 @@ Contraction start_contraction(const OperandArguments& input, const OperandArgume
            name_of(x.scalar_type()), ", the weight ", name_of(w.scalar_type()), " and the output ",
            name_of(dtype), "; convert them with .to()");
   }
-  product.x = source_of(input, facts, facts.x, is_scaled, !is_scaled);
-  product.w = source_of(weight, facts, facts.w, is_scaled, true);
+  product.x = source_of(input, facts, facts.x, is_scaled);
+  product.w = source_of(weight, facts, facts.w, is_scaled);
   return product;
 }
 

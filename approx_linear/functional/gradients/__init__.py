@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from approx_linear.arithmetic import Operand
-from approx_linear.functional.gradients import approximate, derivatives, lookup, mapped, stacked
+from approx_linear.functional.gradients import (
+    approximate,
+    derivatives,
+    lookup,
+    lowered,
+    mapped,
+    stacked,
+)
 from approx_linear.functional.gradients.elements import Gradients, masked
 from approx_linear.functional.gradients.estimators import Gradient, check_gradient, resolve
-from approx_linear.functional.window import Window
+from approx_linear.functional.window import AnyWindow, is_planar
 from approx_linear.multipliers import Multiplier
 
 __all__ = ["Gradient", "backward", "check_gradient"]
@@ -19,7 +26,7 @@ def backward(
     grad: Tensor,
     x: Operand,
     w: Operand,
-    window: Window | None,
+    window: AnyWindow | None,
     multiplier: Multiplier,
     gradient: Gradient,
     needs: tuple[bool, bool],
@@ -46,6 +53,13 @@ def backward(
             method, through = lookup, derivatives.for_estimator(estimator, multiplier, grad.device)
     if window is None:
         grad_x, grad_w = method.linear(grad, x, w, through, needs)
-    else:
+    elif method is mapped or is_planar(window):
         grad_x, grad_w = method.conv2d(grad, x, w, through, window, needs)
+    else:
+
+        def planar(grad: Tensor, x: Operand, w: Operand, window: AnyWindow) -> Gradients:
+            found: Gradients = method.conv2d(grad, x, w, through, window, needs)
+            return found
+
+        grad_x, grad_w = lowered.conv(planar, grad, x, w, window)
     return masked(grad_x, x), masked(grad_w, w)

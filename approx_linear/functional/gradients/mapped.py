@@ -10,7 +10,7 @@ from torch import Tensor
 
 from approx_linear.arithmetic import Operand
 from approx_linear.functional.gradients.elements import Gradients, dequantized
-from approx_linear.functional.window import Window
+from approx_linear.functional.window import AnyWindow, Transposed, swap_channels
 
 Maps: TypeAlias = tuple[Tensor | None, Tensor | None]
 
@@ -30,9 +30,13 @@ def conv2d(
     x: Operand,
     w: Operand,
     maps: Maps,
-    window: Window,
+    window: AnyWindow,
     needs: tuple[bool, bool],
 ) -> Gradients:
+    """Torch's own backward pass, which also takes the windows that others have lowered."""
+    if isinstance(window, Transposed):
+        return _transposed(grad, x, w, maps, window, needs)
+    none = (0,) * len(window.stride)
     # torch pads evenly and with zeros, but a map may turn the code of zero into something else.
     torch_pads = window.padding_before == window.padding_after and maps[0] is None
     images = x if torch_pads else x._replace(values=window.pad(x.values))
@@ -42,16 +46,35 @@ def conv2d(
         _factor(w, grad.dtype, maps[1], needs[0]),
         None,
         window.stride,
-        window.padding_before if torch_pads else (0, 0),
+        window.padding_before if torch_pads else none,
         window.dilation,
         False,
-        (0, 0),
+        none,
         window.groups,
         (needs[0], needs[1], False),
     )
     if needs[0] and not torch_pads:
         grad_x = window.crop(grad_x)
     return grad_x if needs[0] else None, grad_w if needs[1] else None
+
+
+def _transposed(
+    grad: Tensor, x: Operand, w: Operand, maps: Maps, window: Transposed, needs: tuple[bool, bool]
+) -> Gradients:
+    grad_x, grad_w, _ = torch.ops.aten.convolution_backward.default(
+        grad,
+        _factor(x, grad.dtype, maps[0], needs[1]),
+        swap_channels(_factor(w, grad.dtype, maps[1], needs[0]), window.groups),
+        None,
+        window.stride,
+        window.padding,
+        window.dilation,
+        True,
+        window.output_padding,
+        window.groups,
+        (needs[0], needs[1], False),
+    )
+    return grad_x if needs[0] else None, swap_channels(grad_w, window.groups) if needs[1] else None
 
 
 def _factor(operand: Operand, dtype: torch.dtype, map: Tensor | None, is_read: bool) -> Tensor:

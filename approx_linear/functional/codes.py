@@ -1,0 +1,40 @@
+"""Quantising ahead of the operator, for an operand that is rearranged or used many times."""
+
+import torch
+from torch import Tensor
+
+from approx_linear.arithmetic import Operand
+from approx_linear.formats.codes import is_wide
+from approx_linear.functional import operators
+from approx_linear.multipliers import Multiplier
+
+
+def encode(operand: Operand, m: Multiplier) -> Tensor:
+    """The codes of values of 2, 4 or 5 dimensions, in the type that the kernels of `m` read."""
+    values = operand.values
+    if values.dim() == 5:
+        return encode(operand._replace(values=values.flatten(3)), m).view(values.shape)
+    codes = operators.quantize(operand)
+    return codes.to(torch.int16) if is_wide(m.bits) else codes
+
+
+def with_codes(w: Operand, m: Multiplier) -> Operand:
+    """A second operand [N, ...] with its codes, and with a scale for each row.
+
+    No code stands for NaN or Inf, so the scale carries them to the row's outputs.
+    """
+    if w.scale is None or w.codes is not None:
+        return w
+    values = w.values.detach()
+    scale = w.scale.where(values.isfinite().flatten(1).all(1), torch.nan)
+    zero_point = None if w.zero_point is None else w.zero_point.expand_as(scale).contiguous()
+    return Operand(w.values, w.format, scale, zero_point, encode(w, m))
+
+
+def repeated(operand: Operand, values: Tensor, times: int) -> Operand:
+    """Values or codes with so many consecutive rows for each row of the operand."""
+    scale, zero_point = (
+        each if each is None or each.numel() == 1 else each[:, None].repeat(1, times).flatten()
+        for each in (operand.scale, operand.zero_point)
+    )
+    return Operand(values, operand.format, scale, zero_point)

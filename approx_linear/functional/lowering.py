@@ -1,0 +1,139 @@
+"""3-D and transposed convolutions on the conv2d operator.
+
+Each output is one whole sum of the operator's, in the order of the weight's channels and taps.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from approx_linear.arithmetic import Operand
+from approx_linear.functional import operators, phases
+from approx_linear.functional.codes import encode, repeated, with_codes
+from approx_linear.functional.settings import Settings
+from approx_linear.functional.window import AnyWindow, Transposed, Window
+
+
+def convolve(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: AnyWindow,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The output is no view, so that an autograd function may return it."""
+    w = with_codes(w, settings.arithmetic._effective)
+    w = w if w.codes is None else w._replace(values=w.codes, codes=None)
+    return _convolve(x, w, bias, window, settings, dtype)
+
+
+def _convolve(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: AnyWindow,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The values of `w` are its codes, if it has a format."""
+    if isinstance(window, Transposed):
+        return _transposed(x, w, bias, window, settings, dtype)
+    if len(window.stride) == 3:
+        return _volume(x, w, bias, window, settings, dtype)
+    m = settings.arithmetic._effective
+    return operators.bind(x, w, m, settings.kernel_index).run(x.values, bias, window, dtype)
+
+
+def _volume(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Each output slice is an image, whose channels are the codes of the slices that it reads."""
+    values, taps = x.values, w.values.shape[2:]
+    if x.format is None:
+        padded = window.pad(values)
+    else:
+        padded = _padded(encode(x, settings.arithmetic._effective), x.zero_point, window)
+    depth = (padded.shape[2] - (taps[0] - 1) * window.dilation[0] - 1) // window.stride[0] + 1
+    images = repeated(x, window.slices(padded, taps[0]), depth)
+    filters = w._replace(values=w.values.flatten(1, 2))
+    slices = _convolve(images, filters, bias, window.in_plane(), settings, dtype)
+    out = torch.unflatten(slices, 0, (values.shape[0], depth)).transpose(1, 2)
+    out = out.clone(memory_format=_layout(window))
+    if x.format is not None:  # No code stands for NaN or Inf.
+        is_finite = torch.unflatten(values.isfinite(), 1, (window.groups, -1)).all(2)
+        is_spoilt = window.patches(window.pad(~is_finite), taps).any((5, 6, 7, 8))
+        by_group = torch.unflatten(out, 1, (window.groups, -1))
+        by_group.masked_fill_(is_spoilt.transpose(0, 1).unsqueeze(2), torch.nan)
+    return out
+
+
+def _padded(codes: Tensor, zero_point: Tensor | None, window: Window) -> Tensor:
+    """With the code of each volume's real zero around it."""
+    padded = window.pad(codes)
+    if zero_point is None or padded is codes:
+        return padded
+    padded.copy_(zero_point.view(-1, 1, 1, 1, 1))
+    window.crop(padded).copy_(codes)
+    return padded
+
+
+def _transposed(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    window: Transposed,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    images, channels, axes = x.values.shape[0], w.values.shape[0], len(window.stride)
+    sizes = [(axis, x.values.shape[2 + axis], w.values.shape[2 + axis]) for axis in range(axes)]
+    ends = [max(window.reach(*s), window.padding[s[0]] + window.outputs(*s)) for s in sizes]
+    shape = [-(-end // stride) * stride for end, stride in zip(ends, window.stride, strict=True)]
+    full = torch.empty(
+        (images, channels, *shape),
+        dtype=dtype,
+        device=x.values.device,
+        memory_format=_layout(window),
+    )
+    if bias is None:  # Some outputs may have no product.
+        full.zero_()
+    else:
+        full.copy_((bias if x.format is None else bias.float()).view(-1, *[1] * axes))
+
+    for part in phases.parts(x.values, w.values, window):
+        count = math.prod(part.phases)
+        own_bias = None if bias is None else bias[:, None].expand(-1, count).flatten()
+        operands = x._replace(values=part.x), repeated(w, part.w, count)
+        out = _convolve(*operands, own_bias, part.window, settings, dtype)
+        _place(out.flip(part.reversed_dims) if part.reversed_dims else out, part, full, window)
+
+    out = full
+    for size in sizes:
+        out = out.narrow(2 + size[0], window.padding[size[0]], window.outputs(*size))
+    return full if out.shape == full.shape else out.clone(memory_format=_layout(window))
+
+
+def _place(out: Tensor, part: phases.Part, full: Tensor, window: Transposed) -> None:
+    """Interleaves the part's phases into the whole output."""
+    axes, target = len(part.runs), full
+    for axis, run in enumerate(part.runs):
+        dim = 2 + 2 * axis
+        target = torch.unflatten(
+            target, dim, (target.shape[dim] // window.stride[axis], window.stride[axis])
+        )
+        target = target.narrow(dim, run.start, run.count).narrow(dim + 1, run.phase, run.phases)
+    order = [dim for axis in range(axes) for dim in (2 + axes + axis, 2 + axis)]
+    target.copy_(torch.unflatten(out, 1, (full.shape[1], *part.phases)).permute(0, 1, *order))
+
+
+def _layout(window: AnyWindow) -> torch.memory_format:
+    if not window.channels_last:
+        return torch.contiguous_format
+    return torch.channels_last_3d if len(window.stride) == 3 else torch.channels_last
