@@ -59,7 +59,9 @@ def test_what_cannot_be_found_is_asked_for():
     zero = "uint16_t f(uint8_t x, uint8_t w) { return 0; }"
     with pytest.raises(ValueError, match="signed=True or signed=False"):
         al.load(zero)
-    assert torch.equal(al.load(zero, signed=False).table(), torch.zeros(256, 256, dtype=torch.long))
+    with pytest.warns(UserWarning, match="far from the exact product"):
+        m = al.load(zero, signed=False)
+    assert torch.equal(m.table(), torch.zeros(256, 256, dtype=torch.long))
 
 
 def test_a_wrong_sign_is_obeyed_with_a_warning():
@@ -106,8 +108,8 @@ def test_a_weight_named_first_is_pointed_out():
 
 
 def test_another_language_is_named(tmp_path):
-    with pytest.raises(ValueError, match="VHDL.*C or Verilog"):
-        al.load(tmp_path / "mul.vhd")
+    with pytest.raises(ValueError, match="is Chisel.*export it as Verilog"):
+        al.load(tmp_path / "mul.scala")
 
 
 def test_operands_named_b_then_a_keep_their_order_with_a_notice():
@@ -158,3 +160,46 @@ def test_a_missing_compiler_is_explained(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(RuntimeError, match="apt install gcc"):
         al.load(LOPSIDED)
+
+
+def test_a_helper_is_not_taken_for_the_multiplier(tmp_path):
+    helper = "int mul(int8_t a, int8_t b) { return a * b; }\n"
+    own = "int rough(int8_t x, int8_t w, int k) { return mul(x >> k << k, w); }"
+    (tmp_path / "mul.c").write_text(f"static {helper}{own}")
+    assert al.load(tmp_path / "mul.c", parameters={"k": 2}) == lopsided()
+    with pytest.warns(UserWarning, match="taken to be mul, though rough calls it"):
+        assert al.load(helper + own) == al.multiplier("exact_int8")
+
+
+def test_further_arguments_may_stand_anywhere():
+    source = "int f(int k, int8_t x, int8_t w) { return (x >> k << k) * w; }"
+    assert al.load(source, parameters={"k": 2}) == lopsided()
+    with pytest.raises(ValueError, match="names 'K', but those of f are k, x, w"):
+        al.load(source, parameters={"K": 2})
+
+
+def test_own_definitions_of_the_standard_types():
+    assert al.load("typedef char int8_t; typedef int int16_t;\n" + LOPSIDED) == lopsided()
+
+
+CPP = """#include <algorithm>
+    #include <cstdint>
+    namespace lib::rough {
+    using code = std::int16_t;
+    template <int K> constexpr int cut(int v) { return v >> K << K; }
+    template <int K, int Unused = 0>
+    auto mul(const code& x, std::int16_t w, bool on = true) noexcept -> int {
+      return std::max(cut<K>(x), -99999) * static_cast<int>(w) * on;
+    }
+    }
+    int main() { return lib::rough::mul<2>(1, 2); }
+"""
+
+
+def test_cpp(tmp_path):
+    (tmp_path / "model.hpp").write_text(CPP)
+    assert al.load(tmp_path / "model.hpp", parameters={"K": 2}, bits=6) == lopsided(6)
+    with pytest.raises(ValueError, match="takes K beside the operands x and w"):
+        al.load(CPP)
+    wide = al.load(CPP, parameters={"K": 2})
+    assert (wide.bits, wide(-30001, 20000)) == ((16, 16), -30004 * 20000)

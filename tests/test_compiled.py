@@ -319,6 +319,18 @@ def test_plain_c_compiles_for_a_gpu(source, capability, start):
 
 
 @needs_nvrtc
+def test_cpp_and_the_patterns_of_floats_compile_for_a_gpu():
+    cpp = """#include <algorithm>
+        #include <cstdint>
+        #include <cstdlib>
+        namespace n { int f(std::int16_t x, std::int16_t w) {
+          const auto y = std::min<int>(x, std::abs(x)); return y * w; } }"""
+    halves = "uint16_t f(uint16_t x, uint16_t w) { return x + w - 0x3c00; }"
+    for m in al.load(cpp), al.load(halves, format="float16"):
+        assert m._circuit.for_gpu(90)[0].startswith(b"\x7fELF")
+
+
+@needs_nvrtc
 def test_what_a_gpu_cannot_do_is_explained():
     m = al.load('#include <stdlib.h>\nint mul13s(int x, int w) { return x * w + !getenv("PATH"); }')
     with pytest.raises(ValueError, match="(?s)for the GPU failed.*getenv"):

@@ -1,22 +1,18 @@
 """Verilog designs."""
 
 import shutil
+import sys
 
 import pytest
+from hdl import design, needs_slang, needs_yosys
 
 import approx_linear as al
-
-needs_yosys = pytest.mark.skipif(not shutil.which("yosys"), reason="needs Yosys")
 
 LOPSIDED = "module lopsided(input [7:0] x, w, output [15:0] p); assign p = (x & ~3) * w; endmodule"
 
 
 def lopsided(bits=8, signed=False):
     return al.Multiplier.from_function(lambda x, w: (x & ~3) * w, bits, signed)
-
-
-def design(body, ports="input [3:0] x, w, output [7:0] p"):
-    return f"module m({ports});\n{body}\nendmodule\n"
 
 
 @needs_yosys
@@ -89,12 +85,6 @@ def test_styles_of_design(body, ports, bits, signed):
 
 
 @needs_yosys
-def test_the_reference_design_with_mixed_signs(reference_folder):
-    m = al.load(reference_folder / "designs" / "mixed_sign.v")
-    assert m == al.Multiplier.from_function(lambda x, w: x * w, 4, (False, True))
-
-
-@needs_yosys
 def test_standard_adder_cells_need_no_definition():
     body = """wire carry;
         AND2X1 u0(.A(x[0]), .B(w[0]), .Y(p[0]));
@@ -121,8 +111,7 @@ def test_the_top_of_several_files_is_the_module_that_no_other_uses(tmp_path):
         al.load(files, top="absent")
     with pytest.raises(ValueError, match="each of .*top="):
         al.load(LOPSIDED + "\n" + design("assign p = x * w;"))
-    with pytest.raises(ValueError, match="(?s)Yosys failed.*mul"):
-        al.load(files[1])
+    assert al.load(files[1]) == al.load(tmp_path) == lopsided(6)
 
 
 @needs_yosys
@@ -136,7 +125,7 @@ def test_a_byte_order_mark_is_skipped(tmp_path):
 @needs_yosys
 def test_ports_choose_the_operands_and_the_product():
     source = design("assign p = (B & ~3) * A, q = 0;", "input [7:0] B, A, output [15:0] q, p")
-    with pytest.raises(ValueError, match="outputs are q, p; pass ports="):
+    with pytest.raises(ValueError, match="outputs are q, p; pass ports=.'B', 'A', 'p'"):
         al.load(source)
     assert al.load(source, ports=("B", "A", "p")) == lopsided()
     assert al.load(source, ports=("A", "B", "p")) == lopsided().swapped()
@@ -151,8 +140,11 @@ def test_ports_choose_the_operands_and_the_product():
     ("body", "message"),
     [
         ("assign p = x * ;", "<source>:2.*syntax error"),
-        ("reg [7:0] r; always @(posedge c) r <= x * w; assign p = r;", "not combinational"),
-        ("reg [7:0] r; always @* if (x[0]) r = x * w; assign p = r;", "not combinational"),
+        ("reg [7:0] r = 0; always @(posedge c) r <= r + x * w; assign p = r;", "still changes"),
+        ("reg [7:0] r; always @* if (x[0]) r = x * w; assign p = r;", "latch"),
+        ("assign p = x * w; assign p[0] = 1;", "several drivers"),
+        ("wire a, b; assign p = x * w + (a ^ b);", "nothing drives the wire [ab]"),
+        ("helper u(x, w, p);", "No file nearby defines helper"),
         ("assign p = x * w + c;", "depends on the input c"),
         ("assign p[7:1] = x * w >> 1;", "undefined"),
         ("assign p = x == 3 && w == 5 ? 8'bx : x * w;", "undefined for the inputs 3 and 5"),
@@ -183,5 +175,47 @@ def test_an_edit_to_an_included_file_is_seen(tmp_path):
 
 def test_a_missing_yosys_is_explained(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(RuntimeError, match="apt install yosys"):
+    monkeypatch.setitem(sys.modules, "pyosys", None)
+    with pytest.raises(RuntimeError, match=r"\[hdl\].*apt install yosys"):
         al.load(LOPSIDED)
+
+
+@pytest.mark.skipif(not shutil.which("yosys"), reason="needs an installed Yosys")
+def test_an_installed_yosys_serves_without_pyosys(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyosys", None)
+    body = """wire kept; reg [7:0] r;
+        LUT2 #(.INIT(4'h8)) both(.I0(x[2]), .I1(1'b1), .O(kept));
+        assign kept = x[2];
+        always @(posedge c or negedge rst_n) if (!rst_n) r <= 0; else r <= {x[3], kept, 2'b0} * w;
+        assign p = r;"""
+    assert al.load(design(body, "input c, rst_n, input [3:0] x, w, output [7:0] p")) == lopsided(4)
+
+
+@needs_slang
+@pytest.mark.parametrize(
+    "source",
+    [
+        design("wire [3:0] y; and g[3:0](y, x, 4'hc); assign p = y * w;"),
+        design("localparam int K [2] = '{0, 12}; assign p = (x & 4'(K[1])) * w;"),
+        "package types; typedef logic [3:0] code; endpackage\n"
+        + design("assign p = (x & 4'hc) * w;", "input types::code x, w, output [7:0] p"),
+    ],
+)
+def test_systemverilog(source):
+    assert al.load(source) == lopsided(4)
+
+
+@needs_yosys
+@pytest.mark.parametrize(
+    "body",
+    [
+        "assign p = (x & 12) * w; assign p[2] = x[2] & w[0];",
+        "reg [7:0] r; always @* if (x[0]) r = (x & 12) * w; else if (!x[0]) r = w * (x & 12);"
+        "assign p = r;",
+        "wire [3:0] a, b; assign a = w[0] ? x & 12 : b, b = w[0] ? a : x & 12;"
+        "assign p = (a & b) * w;",
+        'assign p = (x & 12) * w; initial $dumpfile("a;b"); always @(*) $display("%d", p);',
+    ],
+)
+def test_what_a_simulator_resolves_is_no_error(body):
+    assert al.load(design(body)) == lopsided(4)

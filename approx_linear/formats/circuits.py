@@ -1,13 +1,15 @@
-"""What C models and Verilog designs have in common: sign, operand order and cost comments."""
+"""What C models and hardware designs have in common: sign, operand order and cost comments."""
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from approx_linear.formats import fitting
 from approx_linear.formats.codes import Signs
+from approx_linear.formats.float_patterns import FloatPatterns, OnPatterns
 from approx_linear.formats.inference import (
     MIXED,
     NEAR,
@@ -23,11 +25,14 @@ from approx_linear.formats.inference import (
 )
 from approx_linear.formats.names import is_weight_first
 from approx_linear.formats.records import TruthTable
+from approx_linear.formats.wiring import Evaluate, Wiring
 
-Evaluate = Callable[[NDArray[np.int64], NDArray[np.int64], Signs], NDArray[np.int64]]
-"""A model's outputs as [x, w], given two lists of bit patterns and their signs."""
+LIBRARY_NAME = re.compile(r"mul(\d+)(?:x(\d+))?([us])(?![a-z])")  # As in mul8x4u_2AC.
 
 _SAMPLE_SIDE = 128
+# Reversed bits or a lost carry still leave a circuit near. So from this distance on the other
+# readings are tried too, and one that is this many times nearer wins.
+_DOUBTFUL, _CLEARLY = 0.1, 4.0
 _COSTS = {
     "power_mw": ("PWR|POWER", {"w": 1e3, "mw": 1.0, "uw": 1e-3, "nw": 1e-6}),
     "area_um2": ("AREA", {"um2": 1.0, "um^2": 1.0, "mm2": 1e6, "mm^2": 1e6}),
@@ -35,16 +40,63 @@ _COSTS = {
 }
 
 
-def read_signs(
-    evaluate: Evaluate, bits: tuple[int, int], hints: Hints, declared: Signs, label: str
-) -> Reading:
-    """The stated or declared signs if the products are near the exact ones, or else others.
+class Subject(NamedTuple):
+    """A circuit whose reading is to be found."""
+
+    name: str
+    label: str
+    bits: tuple[int, int]
+    declared: Signs
+    outputs: Callable[[], Iterable[fitting.Output]]
+    """Where else its product could be. It is called only in doubt."""
+
+
+def read_signs(evaluate: Evaluate, subject: Subject, hints: Hints, wiring: Wiring) -> Reading:
+    """The reading of a circuit. One that is far from the exact product never passes in silence."""
+    label = subject.label
+    if hints.order == "offset":
+        raise ValueError(f"order is 'offset', but {label} is a circuit, not a table; leave it out")
+    if wiring.is_sign_magnitude and hints.signs not in (None, SIGNED):
+        raise ValueError(f"encoding is 'sign_magnitude', so {label} is signed; leave signed out")
+    stated = SIGNED if wiring.is_sign_magnitude else hints.signs
+    named = LIBRARY_NAME.search(subject.name)
+    is_signed = named[3] == "s" if named else all(subject.declared)
+    reading, other = _nearest_signs(evaluate, subject.bits, stated or (is_signed, is_signed))
+    if other and stated:
+        warn_if_beaten(reading, other, label)
+        return reading
+    reading = other or reading
+    if reading.distance <= _DOUBTFUL:
+        return reading
+
+    is_near = reading.distance <= NEAR
+    allowed = [reading.signs] if is_near else (UNSIGNED, SIGNED, *MIXED)
+    fit = fitting.best_fit(subject.outputs(), subject.bits, allowed)
+    if is_near and not (fit and fit.distance * _CLEARLY < reading.distance):
+        return reading
+    is_asked = bool(stated) or wiring != Wiring() or bool(named and not fit)
+    problem = f"{label} is far from the exact product with {reading}"
+    if fit:
+        advice = f"pass {fit.arguments or 'no arguments'}, which gives {fit}"
+    elif is_asked:
+        advice = "no other reading that was tried is near, so check its ports and widths"
+    else:
+        problem += ", and with every other reading that was tried"
+        advice = f"if it is that rough, pass {WHICH_SIGNS}, and bits= if the widths are wrong"
+    if not is_asked:
+        raise ValueError(f"{problem}; {advice}")
+    warnings.warn(f"{problem}; {advice}", stacklevel=2)
+    return reading
+
+
+def _nearest_signs(
+    evaluate: Evaluate, bits: tuple[int, int], signs: Signs
+) -> tuple[Reading, Reading | None]:
+    """The reading with these signs, and if that is far, one with others that beats it.
 
     `return x * w` is right in several readings, so the declaration has to come first. A mixed one
     is first tried as unsigned: Verilog multiplies it so, and in C `int` is often just a container.
     """
-    if hints.order == "offset":
-        raise ValueError(f"order is 'offset', but {label} is a circuit, not a table; leave it out")
     random = np.random.default_rng(0)
     x, w = (random.permutation(1 << width)[:_SAMPLE_SIDE] for width in bits)
     cells = (x[:, None] << bits[1] | w).ravel()
@@ -54,25 +106,29 @@ def read_signs(
         pattern_bits = pattern_width(int(sample.min()), int(sample.max()), sum(bits), signs)
         return measure(sample, cells, bits, signs, False, pattern_bits)
 
-    first = read(hints.signs or (SIGNED if all(declared) else UNSIGNED))
-    if first.distance <= NEAR:
-        return first
-    for signs in (UNSIGNED, SIGNED, *MIXED):
+    first = read(signs)
+    for others in (UNSIGNED, SIGNED, *MIXED) if first.distance > NEAR else ():
         try:
-            other = first if signs == first.signs else read(signs)
+            if others != signs and beats(other := read(others), first):
+                return first, other
         except (ValueError, TimeoutError):  # A model need not survive codes it was not made for.
             continue
-        if beats(other, first):
-            if hints.signs is None:
-                return other
-            warn_if_beaten(first, other, label)
-            break
-    if hints.signs is None:
-        raise ValueError(
-            f"{label} is far from the exact product with {first}, and with the other signs too; "
-            f"pass {WHICH_SIGNS}, and bits= if the widths are wrong"
+    return first, None
+
+
+def check_float_patterns(
+    circuit: OnPatterns, patterns: FloatPatterns, hints: Hints, wiring: Wiring, label: str
+) -> None:
+    if hints != Hints() or wiring != Wiring():
+        raise ValueError(f"format makes {label} multiply floats; leave out what is for integers")
+    if (distance := patterns.distance(circuit)) > NEAR:
+        fit = fitting.float_fit(circuit, (patterns.bits, patterns.bits), patterns.bits)
+        warnings.warn(
+            f"{label} is far from the exact product with format={patterns.format!r} (mean error "
+            f"{distance:.1%}); "
+            + (f"pass {fit.arguments}" if fit else "check that it takes floats"),
+            stacklevel=2,
         )
-    return first
 
 
 def tabulate(evaluate: Evaluate, reading: Reading) -> TruthTable:
@@ -95,7 +151,7 @@ def read_costs(text: str) -> dict[str, float]:
     costs = {}
     for cost, (label, units) in _COSTS.items():
         pattern = (
-            rf"(?im)^[ \t]*(?://|/?\*)[ \t*]*(?:\w+_)?(?:{label})[ \t]*[=:][ \t]*"
+            rf"(?im)^[ \t]*(?://|--|#|/?\*)[ \t*]*(?:\w+_)?(?:{label})[ \t]*[=:][ \t]*"
             rf"(\d+\.?\d*(?:e[-+]?\d\d?)?)[ \t]*({'|'.join(map(re.escape, units))})\b"
         )
         if match := re.search(pattern, text):

@@ -28,20 +28,24 @@ _SPACED_GROUP = re.compile(r"(?<=\d)[\u00a0\u202f\u2009](?=\d{3}\b)")
 _PIECE = 1 << 16
 
 
-def decode(data: bytes) -> str:
-    """The text of a file, with plain line ends, quotes and minus signs."""
+def to_text(data: bytes) -> str:
+    """The text of a file, with plain line ends."""
     # The library's default threshold is made for prose, and rejects dense digits and separators.
-    text = str(
-        charset_normalizer.from_bytes(
-            data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-        ).best()
+    found = charset_normalizer.from_bytes(
+        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes) -> str:
+    """The text of a table, with plain quotes and minus signs too."""
+    text = to_text(data)
     if "\0" in text:
         raise ValueError(
             "this is no text, nor a NumPy, torch or safetensors file; name a file of raw products "
             ".bin, and export a spreadsheet as CSV"
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").translate(_SPELLINGS)
+    return text.translate(_SPELLINGS)
 
 
 def without_comments(text: str) -> str:
@@ -213,6 +217,7 @@ def _is_bare_hex(spaced: str) -> bool:
         return False
     cells = sample.split()
     lettered = sum(
-        bool(re.fullmatch(r"[0-9e]*[a-df][0-9a-f]*", cell, re.IGNORECASE)) for cell in cells
+        bool(re.fullmatch(r"(?!0b[01]+$)[0-9e]*[a-df][0-9a-f]*", cell, re.IGNORECASE))
+        for cell in cells
     )
     return lettered >= max(4, len(cells) // 20)

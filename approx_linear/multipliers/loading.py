@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,9 +12,11 @@ import torch
 from approx_linear.formats.codes import Signs
 from approx_linear.formats.inference import Hints, Order
 from approx_linear.formats.limits import TABLE
+from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, Mantissas, NamedCircuit, State, TruthTable
 from approx_linear.formats.sources import Source, read_circuit
 from approx_linear.formats.tables import approxtrain, reading
+from approx_linear.formats.wiring import Encoding, Reverse, Wiring
 from approx_linear.multipliers import compiled
 from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.floats import format_name
@@ -37,6 +39,12 @@ def load(
     function: str | None = None,
     top: str | None = None,
     ports: Sequence[str] | None = None,
+    parameters: Mapping[str, int | str] | None = None,
+    tie: Mapping[str, int | Sequence[int]] | None = None,
+    encoding: Encoding = "twos_complement",
+    reverse: Reverse | None = None,
+    product_bits: int | None = None,
+    shift: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     name: str | None = None,
     power_mw: float | None = None,
@@ -53,13 +61,21 @@ def load(
     table of mantissas, for floats of that format in place of bfloat16. For a C function on floats,
     it is the format that the operands are rounded to.
 
-    A C model or a Verilog design may also be a source string, and a design a list of files.
-    `function` names the C function, `top` the top module, and `ports` its (activation, weight,
-    product). Each tool and each run of the model gets `timeout` seconds in a child process.
+    A C or C++ model or a Verilog design may also be a source string, and a design a folder or a
+    list of files and folders. `function` names the C function, `top` the top module, and `ports`
+    its (activation, weight, product). `parameters` sets a module's parameters or a function's
+    further arguments, and `tie` a module's further inputs. Each tool and each run of the model gets
+    `timeout` seconds in a child process.
+
+    `encoding`, `reverse`, `product_bits` and `shift` describe a circuit whose pins are not two's
+    complement operands and a whole product, and `format` one on the bit patterns of floats. The
+    error for a circuit that is far from the exact product names those that fit.
     """
     hints = Hints.checked(signed, order, bits)
     format = None if format is None else format_name(format)
-    found = read_circuit(path, hints, format, function, top, ports, timeout)
+    wiring = Wiring(encoding, reverse, product_bits, shift)
+    options = Options.checked(function, top, ports, parameters, tie, format, wiring, timeout)
+    found = read_circuit(path, hints, options)
     if isinstance(found, NamedCircuit):
         if key is not None:
             raise ValueError(f"key is {key!r}, but a circuit has no arrays; leave it out")
@@ -81,7 +97,7 @@ def load_current(path: str | os.PathLike[str]) -> Multiplier:
 
     A circuit may include other files, so it is left to the toolchain's own cache.
     """
-    found = read_circuit(Path(path), Hints(), None, None, None, None, DEFAULT_TIMEOUT)
+    found = read_circuit(Path(path), Hints(), Options())
     return _from_circuit(found) if isinstance(found, NamedCircuit) else _from_cache(found)
 
 

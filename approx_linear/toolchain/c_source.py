@@ -1,10 +1,11 @@
-"""Finds the functions in preprocessed C. Their types are left to the compiler.
+"""Finds the functions in preprocessed C or C++. Their types are left to the compiler.
 
 Checkpoints identify a compiled model by a digest of what `without_unreached` leaves of `own_text`,
 and `inlined_size` decides whether a model is compiled. Their results are part of that format.
 """
 
 import re
+import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,7 +13,10 @@ from approx_linear.toolchain import c_syntax
 from approx_linear.toolchain.cc import MAIN
 
 _LINE_MARKER = re.compile(r'# \d+ ".*"((?: \d)*)$')
-_NOT_A_TYPE = {"const", "volatile", "register"}
+_NOT_A_TYPE = {"const", "volatile", "register", "&"}
+_SCOPE = re.compile(r'\b(?:namespace\b([\w\s:]*)|extern\s*"\s*)$')
+_QUALIFIERS = re.compile(r"\s*(?:noexcept\s*)?(?:->[\w\s:]+)?")
+_TEMPLATE = re.compile(r"\btemplate\s*<([^<>]*)>")
 _LOOPS = frozenset(("for", "while", "goto"))
 _UNROLLED = 32
 _PART = re.compile(
@@ -31,11 +35,19 @@ class Function:
     body: c_syntax.Group
     span: tuple[int, int]
     """Where the whole definition stands in the text."""
+    head: str = ""
+    """What precedes its parameters."""
+    scope: str = ""
+    """Its namespace."""
+    optional: frozenset[str] = frozenset()
+    """The parameters that have a default."""
 
     @property
-    def takes_two_numbers(self) -> bool:
-        return len(self.parameters) == 2 and all(
-            len(tokens) > 1 and all(map(str.isidentifier, tokens)) for tokens in self.parameters
+    def takes_numbers(self) -> bool:
+        """Two or more, and no pointer."""
+        types = ([token for token in tokens if token not in ":&"] for tokens in self.parameters)
+        return len(self.parameters) > 1 and all(
+            len(tokens) > 1 and all(map(str.isidentifier, tokens)) for tokens in types
         )
 
     @property
@@ -45,9 +57,22 @@ class Function:
     @property
     def parameter_types(self) -> tuple[str, ...]:
         return tuple(
-            " ".join(token for token in tokens[:-1] if token not in _NOT_A_TYPE)
+            " ".join(token for token in tokens[:-1] if token not in _NOT_A_TYPE).replace(
+                ": :", "::"
+            )
             for tokens in self.parameters
         )
+
+    @property
+    def template_parameters(self) -> dict[str, str]:
+        """Each with its default, which may be empty."""
+        listed = _TEMPLATE.search(self.head)
+        items = (item.partition("=") for item in (listed[1].split(",") if listed else ()))
+        return {name.split()[-1]: default.strip() for name, _, default in items if name.strip()}
+
+    @property
+    def is_helper(self) -> bool:
+        return bool(re.search(r"\bstatic\b", self.head) or _REFERENCE.search(self.name))
 
 
 def own_text(preprocessed: str) -> str:
@@ -68,17 +93,30 @@ def own_text(preprocessed: str) -> str:
     return "\n".join(lines)
 
 
-def functions(text: str) -> dict[str, Function]:
+def functions(text: str, offset: int = 0, scope: str = "") -> dict[str, Function]:
     """The definitions in a model's own text, by name: a name, parentheses, and then braces."""
     found = {}
     start = 0
-    for group, body in pairwise(c_syntax.file_scope(text)):
+    for group, body in pairwise((c_syntax.Group("", ";", 0), *c_syntax.file_scope(text))):
         if group.kind == ";":
             start = group.end
-        elif (group.kind, body.kind) == ("(", "{") and group.name and not body.before.strip():
-            listed = tuple(tuple(p.split()) for p in " ".join(group.words[1:-1]).split(","))
-            found[group.name] = Function(group.name, listed, body, (start, body.end))
-            start = body.end
+        if body.kind != "{":
+            continue
+        if opened := _SCOPE.search(body.before):
+            inside = body.end - len(body.code) + 1
+            nested = "::".join(filter(None, (scope, (opened[1] or "").strip())))
+            found |= functions(text[inside : body.end - 1], offset + inside, nested)
+        elif group.kind == "(" and group.name and _QUALIFIERS.fullmatch(body.before):
+            items = [item.partition("=") for item in " ".join(group.words[1:-1]).split(",")]
+            listed = tuple(tuple(declaration.split()) for declaration, _, _ in items)
+            optional = frozenset(d.split()[-1] for d, equals, _ in items if equals and d)
+            span = offset + start, offset + body.end
+            found[group.name] = Function(
+                group.name, listed, body, span, group.before, scope, optional
+            )
+        else:
+            continue
+        start = body.end
     return found
 
 
@@ -94,22 +132,39 @@ def reached(function: Function, defined: dict[str, Function]) -> list[Function]:
 
 
 def find_multiplier(defined: dict[str, Function], name: str | None, stem: str) -> Function:
-    """The function of that name, or else the only one of two numbers that no other one calls."""
-    candidates = {f.name: f for f in defined.values() if f.takes_two_numbers and f.name != MAIN}
+    """The function of that name, or else the only one of numbers that no other one calls."""
+    candidates = {
+        f.name: f
+        for f in defined.values()
+        if f.takes_numbers and f.name != MAIN and not re.search(r"\bvoid\b", f.head)
+    }
     if not candidates:
         raise ValueError(
-            "it defines no function of two numbers; write the multiplier as in "
+            "it defines no function of two numbers that returns one; write the multiplier as in "
             "`int16_t multiply(int8_t x, int8_t w) { ... }`"
         )
     if name is not None:
-        if name not in candidates:
+        if (name := name.rpartition("::")[2]) not in candidates:
             raise ValueError(
-                f"function is {name!r}, but the functions of two numbers are "
+                f"function is {name!r}, but the functions of numbers are "
                 f"{', '.join(candidates)}; pass one of them"
             )
         return candidates[name]
-    if stem in candidates:
-        return candidates[stem]
+    pairs = {name: f for name, f in candidates.items() if len(f.parameters) == 2}
+    found = candidates.get(stem) or _outermost(pairs or candidates, defined)
+    callers = {n: f for n, f in candidates.items() if found in reached(f, defined)[1:]}
+    if callers and (found.is_helper or _is_part(found.name)):
+        return _outermost(callers, defined)
+    if callers:
+        warnings.warn(
+            f"the multiplier is taken to be {found.name}, though {', '.join(callers)} calls it; "
+            f"pass function= to choose, as in function={next(iter(callers))!r}",
+            stacklevel=2,
+        )
+    return found
+
+
+def _outermost(candidates: dict[str, Function], defined: dict[str, Function]) -> Function:
     if len(candidates) == 1:
         return next(iter(candidates.values()))
     helpers = {helper.name for f in candidates.values() for helper in reached(f, defined)[1:]}
@@ -121,23 +176,28 @@ def find_multiplier(defined: dict[str, Function], name: str | None, stem: str) -
     return candidates[tops[0]]
 
 
+def _is_part(name: str) -> bool:
+    return "mul" not in name.lower() and bool(_PART.search(name))
+
+
 def without_spare_parts(names: list[str]) -> list[str]:
     """A generator may leave in gates and adders that nothing uses.
 
     An exact reference never wins, as `exact_mul` would over `shift_add`.
     """
-    kept = [name for name in names if "mul" in name.lower() or not _PART.search(name)]
+    kept = [name for name in names if not _is_part(name)]
     return kept if kept and not any(map(_REFERENCE.search, kept)) else names
 
 
 def without_unreached(text: str, name: str) -> str:
     """The text without the functions that neither `name` nor an initialiser leads to."""
     defined = functions(text)
-    bodies = {function.body.end for function in defined.values()}
-    lists = (g for g in c_syntax.file_scope(text) if g.kind == "{" and g.end not in bodies)
+    bodies = {function.span[1] for function in defined.values()}
+    groups = (g for g in c_syntax.file_scope(text) if not _SCOPE.search(g.before))
+    lists = (g for g in groups if g.kind == "{" and g.end not in bodies)
     roots = {name}.union(*(group.names for group in lists)) & defined.keys()
     kept = {function.name for root in roots for function in reached(defined[root], defined)}
-    for function in reversed(defined.values()):
+    for function in sorted(defined.values(), key=lambda function: function.span, reverse=True):
         if function.name not in kept:
             text = text[: function.span[0]] + text[function.span[1] :]
     return text

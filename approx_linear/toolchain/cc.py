@@ -1,4 +1,4 @@
-"""The system's C compiler."""
+"""The system's C and C++ compilers."""
 
 import functools
 import os
@@ -7,23 +7,33 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from approx_linear.toolchain import cache, child
 
 # Overflow wraps, `char` is signed and float operations are never fused, on every machine.
-# A function that is `inline` without `static` still gets a body.
-_LANGUAGE = [
-    "-std=gnu11",
+_ARITHMETIC = (
     "-fwrapv",
     "-fsigned-char",
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",
-    "-fgnu89-inline",
     "-w",
-]
+)
 
-_INCLUDES = ["-include", "stdint.h", "-iquote", "."]
+
+class Language(NamedTuple):
+    name: str
+    variable: str
+    compilers: tuple[str, str, str]
+    options: tuple[str, ...]
+    preprocessed: str
+    """The suffix of such a file."""
+
+
+# A function that is `inline` without `static` still gets a body.
+C = Language("C", "CC", ("cc", "gcc", "clang"), ("-std=gnu11", "-fgnu89-inline", *_ARITHMETIC), "i")
+CPP = Language("C++", "CXX", ("c++", "g++", "clang++"), ("-std=gnu++17", *_ARITHMETIC), "ii")
 
 MAIN = "approx_linear_main_of_model"
 """What a model's own `main` is renamed to."""
@@ -37,40 +47,47 @@ def own_file(name: str) -> str:
     return re.sub(r"//.*", "", Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
-def preprocess(source: Path | str, label: str, timeout: float, *defines: str) -> str:
+def preprocess(
+    source: Path | str, language: Language, label: str, timeout: float, *options: str
+) -> str:
     """A file or a source string with its includes and macros expanded."""
     with cache.scratch() as work:
         if isinstance(source, str):
             (work / "model.c").write_text(f'#line 1 "<source>"\n{source}\n', encoding="utf-8")
         file = work / "model.c" if isinstance(source, str) else source.absolute()
-        options = [*_LANGUAGE, *_INCLUDES, f"-Dmain={MAIN}", *defines, "-E", "-x", "c"]
-        child.run([*_compiler(), *options, file, "-o", work / "out"], f"reading {label}", timeout)
+        command = [*_compiler(language), *language.options, *options, "-iquote", "."]
+        command += [f"-Dmain={MAIN}", "-E", "-x", language.name.lower()]
+        child.run([*command, file, "-o", work / "out"], f"reading {label}", timeout)
         text = (work / "out").read_text(encoding="utf-8", errors="surrogateescape")
         return text.replace(str(work), ".")
 
 
-def build(text: str, options: Sequence[str], suffix: str, label: str, timeout: float) -> Path:
+def build(
+    text: str, language: Language, options: Sequence[str], suffix: str, label: str, timeout: float
+) -> Path:
     """The program or the shared library of preprocessed source, tuned for this processor."""
-    command, identity = _native_compiler(_compiler())
+    compiler, identity = _native_compiler(_compiler(language))
+    command = [*compiler, *language.options, *options]
 
     def compile_to(target: Path) -> None:
-        source = target.with_name("model.i")
+        source = target.with_name(f"model.{language.preprocessed}")
         source.write_text(text, encoding="utf-8", errors="surrogateescape")
-        arguments = [*command, *_LANGUAGE, *options, str(source), "-o", str(target), "-lm"]
-        child.run(arguments, f"compiling {label}", timeout)
+        child.run([*command, str(source), "-o", str(target), "-lm"], f"compiling {label}", timeout)
 
-    return cache.cached([identity, *command, *_LANGUAGE, *options, text], suffix, compile_to)
+    return cache.cached([identity, *command, text], suffix, compile_to)
 
 
-def _compiler() -> tuple[str, ...]:
-    stated = tuple(shlex.split(os.environ.get("CC", "")))
-    for command in [stated] if stated else [("cc",), ("gcc",), ("clang",)]:
+def _compiler(language: Language) -> tuple[str, ...]:
+    name, variable, usual = language[:3]
+    stated = tuple(shlex.split(os.environ.get(variable, "")))
+    for command in [stated] if stated else [(program,) for program in usual]:
         if shutil.which(command[0]):
             return command
-    missing = f"CC is {stated[0]!r}, which" if stated else "cc, gcc or clang"
+    missing = f"{variable} is {stated[0]!r}, which" if stated else "{}, {} or {}".format(*usual)
     raise RuntimeError(
-        f"a C model needs a C compiler, and {missing} is not on PATH; install one with "
-        "`apt install gcc` or `conda install -c conda-forge c-compiler`, or name one in CC"
+        f"a {name} model needs a {name} compiler, and {missing} is not on PATH; install one with "
+        f"`apt install {usual[1]}` or `conda install -c conda-forge compilers`, or name one in "
+        f"{variable}"
     )
 
 

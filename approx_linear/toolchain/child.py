@@ -8,7 +8,7 @@ import resource
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 DEFAULT_TIMEOUT = 60.0
@@ -25,18 +25,25 @@ def check_timeout(timeout: object) -> float:
     return float(timeout)
 
 
-def run(command: Sequence[str | Path], what: str, timeout: float, cwd: Path | None = None) -> None:
+def run(
+    command: Sequence[str | Path],
+    what: str,
+    timeout: float,
+    cwd: Path | None = None,
+    output: Path = Path(os.devnull),
+) -> None:
     """Raises ValueError or TimeoutError, with the child's own message, unless it succeeds.
 
-    `what` is the subject of the error's sentence, as in "compiling mul.c".
+    `what` is the subject of the error's sentence, as in "compiling mul.c". `output` gets what the
+    child prints.
     """
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, output.open("wb") as printed:
         # In a session of its own, so that what it starts in turn can be stopped with it.
         child = subprocess.Popen(
             command,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=printed,
             stderr=log,
             start_new_session=True,
         )
@@ -57,6 +64,14 @@ def run(command: Sequence[str | Path], what: str, timeout: float, cwd: Path | No
             message = log.read(_MAX_MESSAGE_BYTES).decode(errors="replace").rstrip()
             ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
             raise ValueError(f"{what} {ending}" + (f":\n{message}" if message else ""))
+
+
+def with_names(error: ValueError, names: Mapping[str, str]) -> ValueError:
+    """A tool's error, with the user's names of files in place of those that the tool was given."""
+    message = str(error)
+    for alias, name in names.items():
+        message = message.replace(alias, name)
+    return ValueError(message)
 
 
 def _limit(pid: int, timeout: float) -> None:

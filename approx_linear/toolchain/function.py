@@ -18,10 +18,14 @@ _CPP_KEYWORDS = """
     not not_eq nullptr operator or or_eq private protected public requires template this throw true
     try typeid typename using virtual xor xor_eq
 """
-_CPP_SPELLINGS = {
-    **{keyword: f"{keyword}_in_c" for keyword in _CPP_KEYWORDS.split()},
-    **dict.fromkeys(("register", "auto", "__extension__"), ""),
+_GNU_SPELLINGS = {
+    **dict.fromkeys(("register", "__extension__"), ""),
     **dict.fromkeys(("typeof", "__typeof", "__typeof__"), "decltype"),
+}
+_CPP_SPELLINGS = {
+    **_GNU_SPELLINGS,
+    **{keyword: f"{keyword}_in_c" for keyword in _CPP_KEYWORDS.split()},
+    "auto": "",
     "_Bool": "bool",
     "_Static_assert": "static_assert",
     "restrict": "__restrict__",
@@ -39,11 +43,12 @@ class Function:
     own_text: str
     """Without system headers, and without the functions that the multiplier does not reach."""
     is_large: bool
+    language: cc.Language
 
     @staticmethod
     def of(probe: Probe) -> "Function":
         # A failed assertion would end the user's process, and a GPU cannot print glibc's message.
-        preprocessed = cc.preprocess(probe.source, probe.label, probe.timeout, "-DNDEBUG")
+        preprocessed = probe.preprocess("-DNDEBUG")
         own_text = c_source.without_unreached(c_source.own_text(preprocessed), probe.function.name)
         return Function(
             f"{probe.function.name} in {probe.label}",
@@ -51,17 +56,20 @@ class Function:
             preprocessed + cc.OUR_TEXT + probe.adapter,
             f"{own_text}\n{probe.adapter}",
             c_source.inlined_size(probe.function.name, c_source.functions(own_text)) > _LARGE,
+            probe.language,
         )
 
     def for_cpu(self, product: str) -> Path:
         """The shared library. `product` is C that defines what loops.c needs from `al_model`."""
-        text = self.host_text + self._with_size(product) + cc.own_file("loops.c")
+        loops = cc.own_file("loops.c")
+        exported = loops if self.language is cc.C else f'extern "C" {{\n{loops}}}\n'
+        text = self.host_text + self._with_size(product) + exported
         options = ["-O3", "-fno-trapping-math", "-shared", "-fPIC", "-fvisibility=hidden"]
-        return cc.build(text, options, ".so", self.label, self.timeout)
+        return cc.build(text, self.language, options, ".so", self.label, self.timeout)
 
     def for_gpu(self, product: str, is_float: bool, capability: int) -> tuple[bytes, list[str]]:
         """The image, and its kernels in the order of csrc/cuda/compiled.h."""
-        model = _as_cpp(self.own_text + self._with_size(product))
+        model = _for_nvrtc(self.own_text + self._with_size(product), self.language)
         parts = (
             _C.function_kernels_source(),
             cc.own_file("libc.cuh"),
@@ -84,10 +92,13 @@ class Function:
         return f"{product}enum {{ kAlLarge = {int(self.is_large)} }};\n"
 
 
-def _as_cpp(text: str) -> str:
+def _for_nvrtc(text: str, language: cc.Language) -> str:
+    spellings = _CPP_SPELLINGS if language is cc.C else _GNU_SPELLINGS
+    text = text if language is cc.C else cc.own_file("std.cuh") + text
+
     def respell(word: str) -> str:
         if word.startswith("__builtin_"):
             return f" ::c::{word.removeprefix('__builtin_')}"
-        return _CPP_SPELLINGS.get(word, word)
+        return spellings.get(word, word)
 
     return _NULL.sub("nullptr", c_syntax.replace_words(text, respell))

@@ -11,13 +11,13 @@ __attribute__((visibility("default"))) void al_warm_up(void) {
 }
 
 __attribute__((visibility("default"), flatten, noinline)) void al_pairs(
-    const al_operand* restrict x, const al_operand* restrict w, long count,
-    al_sum* restrict products) {
+    const al_operand* __restrict x, const al_operand* __restrict w, long count,
+    al_sum* __restrict products) {
   for (long i = 0; i < count; ++i) products[i] = al_product(x[i], w[i]);
 }
 
-static inline void al_add_lanes(const al_operand* restrict held, const al_operand* restrict lanes,
-                                int depth, al_sum* restrict sums, int is_x_held) {
+static inline void al_add_lanes(const al_operand* __restrict held, const al_operand* __restrict lanes,
+                                int depth, al_sum* __restrict sums, int is_x_held) {
   al_sum totals[kAlLanes] = {0};
   for (int k = 0; k < depth; ++k, lanes += kAlLanes) {
     if (kAlLarge) {

@@ -45,8 +45,8 @@ static void al_describe(long long* type, int bytes, int is_signed, int is_floati
 
 int main(int count, char** arguments) {
   const int file = al_open(arguments[count - 1], kAlReadWrite);
-  struct al_exchange* exchange =
-      al_mmap(0, al_lseek(file, 0, kAlFromEnd), kAlMapReadWrite, kAlMapShared, file, 0);
+  struct al_exchange* exchange = (struct al_exchange*)al_mmap(
+      0, al_lseek(file, 0, kAlFromEnd), kAlMapReadWrite, kAlMapShared, file, 0);
   long long (*types)[3] = exchange->types;
   al_describe(types[0], sizeof(al_first), (al_first)-1 < 0, (al_first)0.5 == 0.5);
   al_describe(types[1], sizeof(al_second), (al_second)-1 < 0, (al_second)0.5 == 0.5);

@@ -1,9 +1,7 @@
 """Runs Yosys in a child process: the one in pyosys, or else an installed one."""
 
-import codecs
 import importlib.util
 import json
-import os
 import re
 import shutil
 import sys
@@ -16,19 +14,28 @@ from approx_linear.toolchain import cache, child
 Module = dict[str, Any]
 """A module as Yosys's `write_json` gives it."""
 
-# Netlists mapped to the 45 nm OSU library, such as EvoApproxLib's, use these without defining them.
-_CELLS = {
-    "FAX1": "(input A, B, C, output YC, YS); assign YS = A ^ B ^ C, YC = A & B | C & (A ^ B);",
-    "HAX1": "(input A, B, output YC, YS); assign YS = A ^ B, YC = A & B;",
-    "AND2X1": "(input A, B, output Y); assign Y = A & B;",
-    "BUFX2": "(input A, output Y); assign Y = A;",
-}
+CLOCK = "al_clock"
+"""The attribute of the wires that clock a register."""
+BUFFER = "al_buffer"
+"""The type of the cells that keep apart the drivers of one wire."""
 
-# Any further optimisation would give undefined bits whichever value suits it.
-_TO_GATES = (
-    "proc -noopt; opt_expr -keepdc; flatten; memory_collect; memory_map; techmap; aigmap; opt_clean"
+_CONFLICT = "multiple conflicting drivers"
+# With a buffer for each assignment, `check` sees every wire that has several drivers.
+_FLATTEN = "proc -noopt; delete t:$print t:$check t:$assert t:$assume t:$cover; insbuf; flatten"
+_ONE_DRIVER = f'logger -werror "{_CONFLICT}"; check'
+_SEVERAL_DRIVERS = f"chtype -map $_BUF_ {BUFFER}"
+# Without -keepdc, an undefined bit would get whichever value suits the optimiser. clk2fflogic
+# leaves one kind of state for all registers and latches: a value from one step before.
+_TO_GATES = f"""
+opt_clean; memory_collect; memory_map; opt -keepdc -noff; wreduce -keepdc; opt_clean
+setattr -set {CLOCK} 1 t:$*dff* t:$_*DFF* %u %x:+[CLK,C] w:* %i
+clk2fflogic; techmap; opt_expr -keepdc; opt_clean
+write_json result
+"""
+_SLANG = (
+    "read_slang -j 1 --single-unit --compat vcs --ignore-timing --ignore-assertions "
+    "--unroll-limit 65536 -Wno-duplicate-definition"
 )
-_ODD = re.compile(r'[\x00-\x1f"\\*?\[\ud800-\udfff]')
 
 # pyosys is a library, which ends its process on an error.
 _PYOSYS = (
@@ -79,87 +86,67 @@ def run(script: str, files: Mapping[str, str | bytes], what: str, timeout: float
     return cache.cached(key, ".txt", build).read_text("utf-8", "replace")
 
 
-class Design:
-    """Verilog files, or a source string."""
+class Sources(NamedTuple):
+    """A design's files, under plain names."""
 
-    def __init__(self, source: Sequence[Path] | str, timeout: float) -> None:
-        self._source = source
-        self._timeout = timeout
-        self.label = "the Verilog source" if isinstance(source, str) else str(source[0])
-        self.modules = self._run("proc -noopt", "")
-        """Every module, with its instances of the others."""
-
-    def gates(self, top: str) -> Module:
-        """One module, flattened into AND and NOT gates."""
-        if not re.fullmatch(r"[A-Za-z_][\w$]*", top):
-            raise ValueError(f"the top module is named {top!r}; give it a plain identifier")
-        used = {cell["type"] for m in self.modules.values() for cell in m["cells"].values()}
-        missing = sorted(used & _CELLS.keys() - self.modules.keys())
-        library = "".join(f"module {name}{_CELLS[name]} endmodule\n" for name in missing)
-        return self._run(f"hierarchy -check -top {top}; {_TO_GATES}", library)[top]
-
-    def _run(self, script: str, library: str) -> dict[str, Module]:
-        program = _find_yosys()
-        files = [] if isinstance(self._source, str) else [f.absolute() for f in self._source]
-        text = f"{self._source}\n{library}" if isinstance(self._source, str) else library
-        folder = files[0].parent if files else Path.cwd()
-
-        def build(entry: Path) -> None:
-            own, netlist, listed = (entry.with_name(n) for n in ("source.v", "out.json", "out.d"))
-            own.write_text(text, encoding="utf-8")
-            given = _digests(files)
-            plain = [_readable(file, entry.parent / str(i)) for i, file in enumerate(files)]
-            command: list[str | Path] = [program, "-q", "-q", "-p", script, *plain, own]
-            command += ["-o", netlist, "-E", listed]
-            what = f"reading {self.label} with Yosys"
-            try:
-                child.run([*command, "-f", "verilog -sv"], what, self._timeout, folder)
-            except ValueError as error:
-                try:  # Plain Verilog may use SystemVerilog's keywords as names.
-                    child.run([*command, "-f", "verilog"], what, self._timeout, folder)
-                except ValueError:
-                    raise ValueError(str(error).replace(str(own), "<source>")) from None
-            dependencies = os.fsdecode(listed.read_bytes()).partition(": ")[2]
-            names = re.findall(r"(?:\\ |\S)+", dependencies)
-            read = {folder / name.replace("\\ ", " ") for name in names} - {own, *plain}
-            modules = json.loads(netlist.read_text(errors="replace"))["modules"]
-            entry.write_text(json.dumps({"read": _digests(list(read)) | given, "modules": modules}))
-
-        def is_current(entry: Path) -> bool:
-            """Whether the files that Yosys read, which include included ones, are unchanged."""
-            read = json.loads(entry.read_text())["read"]
-            return bool(read == _digests([Path(name) for name in read]))
-
-        tool = f"{program} {Path(program).stat().st_mtime_ns}"
-        key = [tool, script, text, str(folder), json.dumps(_digests(files))]
-        entry = cache.cached(key, ".json", build, is_current)
-        modules: dict[str, Module] = json.loads(entry.read_text())["modules"]
-        return modules
+    contents: Mapping[str, str | bytes]
+    read: Sequence[str]
+    """Those to read, in order. The others are included by these, or are cell libraries."""
+    libraries: Sequence[str]
+    names: Mapping[str, str]
+    """What the user calls each."""
 
 
-def _readable(file: Path, folder: Path) -> Path:
-    """The file, or a copy in a new folder if Yosys would trip over it.
+def from_verilog(sources: Sources, top: str, label: str, timeout: float) -> Module:
+    """The module `top`, flattened into gates by the first front end that takes it.
 
-    Yosys silently finds nothing after a byte order mark, and writes a file's name into its own
-    input and output unescaped.
+    Plain Verilog may use SystemVerilog's keywords as names, so each is tried for both languages.
     """
-    data = file.read_bytes()
-    if not data.startswith(codecs.BOM_UTF8) and not _ODD.search(str(file)):
-        return file
-    folder.mkdir()
-    copy = folder / _ODD.sub("_", file.name)
-    copy.write_bytes(data.removeprefix(codecs.BOM_UTF8))
-    return copy
+    own, names = "read_verilog -defer -overwrite -noblackbox", " ".join(sources.read)
+    readers = [f"{own} -sv", own]
+    if find().has_slang:
+        readers += [f"{_SLANG} --top {top}", f"{_SLANG} --top {top} --std 1364-2005"]
+    errors = []
+    for reader in readers:
+        try:
+            return _to_gates(f"{reader} {names}", sources, top, label, timeout)
+        except ValueError as error:
+            errors.append(str(error))
+    message = errors[0]
+    if missing := re.search(r"Module `\\?(\S+)' referenced in", message):
+        message += (
+            f"\nNo file nearby defines {missing[1]}; pass a list of the design's file and the "
+            "files, folders or Liberty libraries that it needs."
+        )
+    elif find().has_slang:
+        message += "\nIts slang front end says:" + errors[2].partition(" failed:")[2]
+    else:
+        message += "\n`pip install 'approx_linear[hdl]'` adds a front end for all of SystemVerilog."
+    raise ValueError(message)
 
 
-def _digests(files: Sequence[Path]) -> dict[str, str]:
-    return {str(file): cache.digest(file.read_bytes()) if file.is_file() else "" for file in files}
+def from_netlist(sources: Sources, top: str, label: str, timeout: float) -> Module:
+    """The same for one BLIF or AIGER file."""
+    (name,) = sources.read
+    if name.endswith(".blif"):
+        return _to_gates(f"read_blif -sop {name}", sources, top, label, timeout)
+    reader = f"read_aiger -module_name aiger -clk_name clock {name}"
+    return _to_gates(reader, sources, "aiger", label, timeout)
 
 
-def _find_yosys() -> str:
-    if program := shutil.which("yosys"):
-        return program
-    raise RuntimeError(
-        "a Verilog design needs Yosys, which is not on PATH; install it with `apt install yosys` "
-        "or `conda install -c conda-forge yosys`"
-    )
+def _to_gates(reader: str, sources: Sources, top: str, label: str, timeout: float) -> Module:
+    if not re.fullmatch(r"[\w$][\w$./+-]*", top):
+        raise ValueError(f"the top module of {label} is named {top!r}; give it a plain identifier")
+    cells = "".join(f"read_liberty -overwrite -ignore_miss_func {n}\n" for n in sources.libraries)
+
+    def attempt(drivers: str) -> str:
+        script = f"{cells}{reader}\nhierarchy -check -top {top}\n{_FLATTEN}\n{drivers}{_TO_GATES}"
+        try:
+            return run(script, sources.contents, f"reading {label} with Yosys", timeout)
+        except ValueError as error:
+            if _CONFLICT in str(error) and drivers == _ONE_DRIVER:
+                return attempt(_SEVERAL_DRIVERS)
+            raise child.with_names(error, sources.names) from None
+
+    modules: dict[str, Module] = json.loads(attempt(_ONE_DRIVER), strict=False)["modules"]
+    return next(module for module in modules.values() if "top" in module["attributes"])

@@ -1,4 +1,4 @@
-"""C models: a function of two numbers, in a file or a string."""
+"""C and C++ models: a function of two numbers, in a file or a string."""
 
 import functools
 import re
@@ -8,16 +8,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from approx_linear.formats import circuits
+from approx_linear.formats import circuits, fitting
 from approx_linear.formats.c import trials
-from approx_linear.formats.codes import MAX_BITS, MIN_BITS, is_wide
-from approx_linear.formats.inference import Hints
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs, is_wide
+from approx_linear.formats.float_patterns import FloatPatterns
+from approx_linear.formats.inference import UNSIGNED, Hints
+from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
 from approx_linear.formats.tables import c_array
 from approx_linear.formats.text import decode, without_comments
+from approx_linear.formats.wiring import Wiring
+from approx_linear.toolchain import cc
 from approx_linear.toolchain.probe import NumberType, Probe
 
-_LIBRARY_NAME = re.compile(r"mul(\d+)(?:x(\d+))?([us])(?![a-z])")  # As in mul8x4u_2AC.
+CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh")
+
+_CPP_TEXT = re.compile(
+    r"\w::\w|#\s*include\s*<\w+>|\b(?:template|\w+_cast)\s*<|\bnamespace \w+\s*\{"
+)
 _WIDTHS_IN_NAME = re.compile(r"(\d+)x(\d+)|mul[a-z]*_?(\d+)", re.IGNORECASE)
 _LEAST_NAMED_BITS = 4  # A smaller number in a name is more likely a version.
 
@@ -27,63 +35,99 @@ def is_model(file: Path) -> bool:
 
     A header with an array stays a table even if it has a function that looks products up.
     """
-    is_header = file.suffix.lower() == ".h"
+    is_header = file.suffix.lower().startswith(".h")
     try:
         code = without_comments(decode(file.read_bytes()))
     except ValueError:
         return False
     if not c_array.is_array(code):
         return not is_header or re.search(r"\)\s*\{", code) is not None
-    return not is_header and re.search(r"\([\w\s]+,[\w\s]+\)\s*\{", code) is not None
+    return not is_header and re.search(r"\([\w\s:&]+,[\w\s:&,=]+\)\s*\{", code) is not None
 
 
-def read(
-    source: Path | str,
-    hints: Hints,
-    function: str | None,
-    format: str | None,
-    timeout: float,
-) -> NamedCircuit:
+def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
     text = source if isinstance(source, str) else source.read_text("utf-8-sig", "replace")
-    probe = Probe(source, function, timeout)
-    label = f"{probe.function.name} in {probe.label}"
+    probe = open_model(source, options)
+    label, format = f"{probe.function.name} in {probe.label}", options.format
     found: TruthTable | CModel
     if probe.first.floating and probe.second.floating and probe.result.floating:
         if hints != Hints():
             raise ValueError(f"{label} multiplies floats; leave out signed, order and bits")
+        options.refuse("a function on floats", "wiring")
         found = trials.float_model(probe, format or "float32")
     elif any(number.floating for number in (probe.first, probe.second, probe.result)):
         raise ValueError(f"{label} mixes floats and integers; use one kind for all three types")
     elif format is not None:
-        raise ValueError(f"format is {format!r}, but {label} multiplies integers; leave it out")
+        found = _read_float_patterns(probe, FloatPatterns(format), hints, options.wiring, label)
     else:
-        found = _read_integer(probe, hints, label)
-    circuits.note_operand_order(probe.function.parameter_names, probe.function.name)
+        found = _read_integer(probe, hints, options.wiring, label)
+    circuits.note_operand_order(probe.operands, probe.function.name)
     return NamedCircuit(probe.function.name, found, circuits.read_costs(text))
 
 
-def _read_integer(probe: Probe, hints: Hints, label: str) -> TruthTable | CModel:
-    types = probe.first, probe.second
+def open_model(source: Path | str, options: Options) -> Probe:
+    """A header or a string is C++ if it looks so."""
+    suffix = ".h" if isinstance(source, str) else source.suffix.lower()
+    is_cpp = suffix in CPP_SUFFIXES
+    if suffix == ".h":
+        text = source if isinstance(source, str) else source.read_text("utf-8", "replace")
+        is_cpp = bool(_CPP_TEXT.search(re.sub(r"//.*|/\*(?s:.*?)\*/", "", text)))
+    language = cc.CPP if is_cpp else cc.C
+    return Probe(source, options.function, options.timeout, options.parameters, language)
+
+
+def _read_float_patterns(
+    probe: Probe, patterns: FloatPatterns, hints: Hints, wiring: Wiring, label: str
+) -> CModel:
+    if min(probe.first.bits, probe.second.bits, probe.result.bits) < patterns.bits:
+        raise ValueError(
+            f"format is {patterns.format!r}, but {label} multiplies integers that cannot hold its "
+            f"{patterns.bits} bits; leave it out"
+        )
+    circuits.check_float_patterns(probe, patterns, hints, wiring, label)
+    wrapper = patterns.as_c("al_wrapper", "al_inner")
+    return trials.float_model(probe.wrapped(wrapper, "float"), patterns.format)
+
+
+def _read_integer(probe: Probe, hints: Hints, wiring: Wiring, label: str) -> TruthTable | CModel:
+    types, width = (probe.first, probe.second), probe.result.bits
     bits = hints.bits or _find_bits(probe, label)
-    if any(width > number.bits for width, number in zip(bits, types, strict=True)):
+    if any(count > number.bits for count, number in zip(bits, types, strict=True)):
         raise ValueError(
             f"bits is {bits}, but the parameters of {label} hold {types[0].bits} and "
             f"{types[1].bits} bits; pass smaller widths, or widen the parameters"
         )
+    raw = functools.partial(trials.evaluate, probe, bits)
 
-    evaluate = functools.partial(trials.evaluate, probe, bits)
-    named = _LIBRARY_NAME.search(probe.function.name)
-    declared = (named[3] == "s",) * 2 if named else (types[0].signed, types[1].signed)
-    reading = circuits.read_signs(evaluate, bits, hints, declared, label)
-    if is_wide(bits):
-        return trials.integer_model(probe, reading)
-    return circuits.tabulate(evaluate, reading)
+    def wired(x: NDArray[np.int64], w: NDArray[np.int64], signs: Signs) -> NDArray[np.int64]:
+        x, w = map(wiring.operands, (x, w), bits)
+        outputs = raw(x, w, UNSIGNED if wiring.is_sign_magnitude else signs)
+        return wiring.products(outputs, width, any(signs))
+
+    evaluate = raw if wiring == Wiring() else wired
+    declared = types[0].signed, types[1].signed
+    name, outputs = probe.function.name, [fitting.Output(raw, width)]
+    subject = circuits.Subject(name, label, bits, declared, lambda: outputs)
+    reading = circuits.read_signs(evaluate, subject, hints, wiring)
+    if not is_wide(bits):
+        return circuits.tabulate(evaluate, reading)
+    if wiring != Wiring():
+        extended = (
+            f"(int)({name} << {32 - count}) >> {32 - count}"
+            if signed and number.signed and not wiring.is_sign_magnitude
+            else name
+            for name, count, signed, number in zip("xw", bits, reading.signs, types, strict=True)
+        )
+        call = f"al_inner({', '.join(extended)})"
+        wrapper = wiring.as_c("al_wrapper", call, bits, width, any(reading.signs))
+        probe = probe.wrapped(wrapper, "unsigned")
+    return trials.integer_model(probe, reading)
 
 
 def _find_bits(probe: Probe, label: str) -> tuple[int, int]:
     """The widths in a library's name, or else the bits that the function reads."""
     name = probe.function.name
-    if named := _LIBRARY_NAME.search(name):
+    if named := circuits.LIBRARY_NAME.search(name):
         x_bits, w_bits = int(named[1]), int(named[2] or named[1])
     else:
         try:
@@ -101,12 +145,23 @@ def _find_bits(probe: Probe, label: str) -> tuple[int, int]:
                     f"name suggests {stated[0]} x {stated[1]}; pass bits= to choose",
                     stacklevel=2,
                 )
+    if max(x_bits, w_bits) > MAX_BITS and probe.first.bits == probe.second.bits == 32:
+        _point_out_float32(probe, label)
     if min(x_bits, w_bits) < MIN_BITS or max(x_bits, w_bits) > MAX_BITS:
         raise ValueError(
             f"neither the name, the types nor the products of {label} show widths from "
             f"{MIN_BITS} to {MAX_BITS} bits; pass bits=, as in bits=8"
         )
     return x_bits, w_bits
+
+
+def _point_out_float32(probe: Probe, label: str) -> None:
+    try:
+        fit = fitting.float_fit(probe, (32, 32), probe.result.bits)
+    except (ValueError, TimeoutError):  # A model of narrow integers need not survive these.
+        return
+    if fit:
+        raise ValueError(f"{label} takes 32 bits; pass {fit.arguments}, which gives {fit}")
 
 
 def _bits_read(probe: Probe) -> tuple[int, int]:

@@ -1,45 +1,72 @@
 """A combinational circuit of AND and NOT gates, simulated on 64 pairs of operands to a word."""
 
-import graphlib
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from approx_linear.toolchain.yosys import Module
+from approx_linear.formats.codes import Signs
+from approx_linear.formats.hdl.gates import Gates
+from approx_linear.formats.hdl.gates import Net as Net
+from approx_linear.formats.wiring import Wiring
 
-Net = int | str
-"""A wire's number, or one of the constants "0", "1", "x" and "z"."""
+MAX_PRODUCT_BITS = 64
 
 _PAIRS_AT_ONCE = 1 << 19
+_BITS_AT_ONCE = 1 << 30  # Of all gates together.
 _ONES = ~np.uint64(0)
 
 
 class Netlist:
-    """The gates between two input ports and one output port of a flattened module."""
+    """The gates between two operands and a product, each with its least significant bit first."""
 
-    def __init__(self, module: Module, x: str, w: str, product: str) -> None:
-        ports = module["ports"]
-        self.x: list[Net] = ports[x]["bits"]
-        self.w: list[Net] = ports[w]["bits"]
-        self.product: list[Net] = ports[product]["bits"]
-        self.gates = _gates_before(self.product, module)
+    def __init__(self, gates: Gates, x: list[Net], w: list[Net], product: list[Net]) -> None:
+        self._all = gates
+        self.x, self.w, self.product = x, w, product
+        used, waiting = {*product}, [*product]
+        while waiting:
+            new = [net for net in gates.inputs.get(waiting.pop(), ()) if net not in used]
+            used.update(new)
+            waiting += new
+        self.gates = {net: gates.inputs[net] for net in sorted(used & gates.inputs.keys())}
         """Each gate's inputs by its output, in an order of evaluation. One input makes a NOT."""
-        used = {*self.product, *(net for inputs in self.gates.values() for net in inputs)}
-        self.undefined = used - {"0", "1", *self.x, *self.w, *self.gates}
-        for name, port in ports.items():
-            if port["direction"] != "output" and self.undefined.intersection(port["bits"]):
-                raise ValueError(
-                    f"{product} depends on the input {name} as well as on {x} and {w}; wrap the "
-                    f"design in a module that ties {name} to a constant"
-                )
-        if self.gates.keys() & {*self.x, *self.w}:
-            raise ValueError(f"the design drives its input {x} or {w}; remove that assignment")
+        self.undefined = {n: gates.undefined[n] for n in sorted(used & gates.undefined.keys())}
+        """The wires without a known value, and why. No product may depend on them."""
 
     def __call__(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
         """The output's bit pattern for every x with every w, as [x, w]."""
-        rows = max(1, _PAIRS_AT_ONCE // len(w))
+        pairs = min(_PAIRS_AT_ONCE, _BITS_AT_ONCE // (1 + len(self.gates)))
+        rows = max(1, pairs // len(w))
         return np.concatenate([self._block(x[at : at + rows], w) for at in range(0, len(x), rows)])
+
+    def with_product(self, product: list[Net]) -> "Netlist":
+        return Netlist(self._all, self.x, self.w, product)
+
+    def rewired(self, wiring: Wiring, bits: tuple[int, int], signs: Signs) -> "Netlist":
+        """The circuit for two's complement operands of these widths, which may be narrower."""
+        if wiring == Wiring() and bits == (len(self.x), len(self.w)):
+            return self
+        gates = self._all
+        x, w = ([gates.wire() for _ in range(width)] for width in bits)
+        values: dict[Net, Net] = {}
+        for port, code, signed in zip((self.x, self.w), (x, w), signs, strict=True):
+            spare = len(port) - len(code)
+            nets = [*code, *[code[-1] if signed else "0"] * spare]
+            if wiring.is_sign_magnitude:
+                *size, too_large = gates.negated(nets, code[-1])
+                nets = [*(gates.or_(net, too_large) for net in size), code[-1]]
+            values |= zip(port, nets[:: -1 if wiring.reverses_operands else 1], strict=True)
+        for net, inputs in self.gates.items():
+            a, *b = (values.get(pin, pin) for pin in inputs)
+            values[net] = gates.and_(a, b[0]) if b else gates.not_(a)
+        product = [values.get(net, net) for net in self.product][: wiring.product_bits]
+        product = product[:: -1 if wiring.reverses_product else 1]
+        if wiring.is_sign_magnitude:
+            product = gates.negated([*product[:-1], "0"], product[-1])
+        product = [*"0" * wiring.shift, *product[max(-wiring.shift, 0) :]]
+        return Netlist(gates, x, w, product[:MAX_PRODUCT_BITS] or ["0"])
 
     def as_c(self, name: str, signed: bool) -> str:
         """A C function of the two inputs' bit patterns. With `signed`, it extends the sign."""
@@ -58,21 +85,45 @@ class Netlist:
         return "\n".join([f"int64_t {name}(uint32_t x, uint32_t w) {{", *lines, "}"])
 
     def _block(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
-        products = self._simulate(x, w, np.uint64(0))
-        if self.undefined and (differ := np.argwhere(products != self._simulate(x, w, _ONES))).size:
-            row, column = differ[0]
-            raise ValueError(
-                f"the output is undefined for the inputs {x[row]} and {w[column]}; drive every "
-                "wire that it depends on, and assign no x or z"
+        simulate = functools.partial(self._simulate, x, w)
+        products = simulate({})
+        if self.undefined:
+            random = np.random.default_rng(0).integers(
+                1 << 64, size=len(self.undefined), dtype="u8"
             )
+            for words in [_ONES] * len(random), random:
+                unknown = dict(zip(self.undefined, words, strict=True))
+                if (simulate(unknown) != products).any():
+                    raise self._blame(x, w, unknown, products)
         return products
 
+    def _blame(
+        self,
+        x: NDArray[np.int64],
+        w: NDArray[np.int64],
+        unknown: Mapping[Net, Any],
+        products: NDArray[np.int64],
+    ) -> ValueError:
+        """Finds by bisection an unknown wire whose value changes a product."""
+        items = list(unknown.items())
+        same, different = 0, len(items)
+        while different - same > 1:
+            middle = (same + different) // 2
+            changes = (self._simulate(x, w, dict(items[:middle])) != products).any()
+            same, different = (same, middle) if changes else (middle, different)
+        row, column = np.argwhere(self._simulate(x, w, dict(items[:different])) != products)[0]
+        codes = int(x[row]) % (1 << len(self.x)), int(w[column]) % (1 << len(self.w))
+        return ValueError(
+            f"the output is undefined for the inputs {codes[0]} and {codes[1]}: "
+            + self.undefined[items[same][0]]
+        )
+
     def _simulate(
-        self, x: NDArray[np.int64], w: NDArray[np.int64], undefined: np.uint64
+        self, x: NDArray[np.int64], w: NDArray[np.int64], unknown: Mapping[Net, Any]
     ) -> NDArray[np.int64]:
         padded = np.pad(w, (0, -len(w) % 64))
-        values: dict[Net, Any] = dict.fromkeys(self.undefined, undefined)
-        values |= {"0": np.uint64(0), "1": _ONES}
+        values: dict[Net, Any] = dict.fromkeys(self.undefined, np.uint64(0))
+        values |= {"0": np.uint64(0), "1": _ONES, **unknown}
         for bit, net in enumerate(self.x):
             values[net] = (-(x[:, None] >> bit & 1)).view(np.uint64)
         for bit, net in enumerate(self.w):
@@ -85,40 +136,3 @@ class Netlist:
             words[:] = values[net]
             products |= np.unpackbits(words.view(np.uint8), axis=1).astype(np.int64) << bit
         return products[:, : len(w)]
-
-
-def _gates_before(outputs: list[Net], module: Module) -> dict[Net, tuple[Net, ...]]:
-    drivers: dict[Net, list[Any]] = {}
-    for cell in module["cells"].values():
-        for port, nets in cell["connections"].items():
-            if cell.get("port_directions", {}).get(port) != "input":
-                for net in nets:
-                    drivers.setdefault(net, []).append(cell)
-
-    gates: dict[Net, tuple[Net, ...]] = {}
-    waiting = list(outputs)
-    while waiting:
-        if (net := waiting.pop()) in gates or net not in drivers:
-            continue
-        cell, *others = drivers[net]
-        if others or isinstance(net, str):
-            raise ValueError(f"{_name(net, module)} has several drivers; assign it once")
-        if cell["type"] not in ("$_AND_", "$_NOT_"):
-            raise ValueError(
-                f"{_name(net, module)} comes from a {cell['type']} cell, so the design is not "
-                "combinational; remove its registers, and assign every variable on every path"
-            )
-        gates[net] = tuple(nets[0] for port, nets in cell["connections"].items() if port != "Y")
-        waiting += gates[net]
-    try:
-        order = list(graphlib.TopologicalSorter(gates).static_order())
-    except graphlib.CycleError as error:
-        name = min(_name(net, module) for net in error.args[1])
-        raise ValueError(f"{name} depends on itself; a multiplier has no feedback") from None
-    return {net: gates[net] for net in order if net in gates}
-
-
-def _name(net: Net, module: Module) -> str:
-    wires = module["netnames"].items()
-    named = (name for name, wire in wires if net in wire["bits"] and not wire["hide_name"])
-    return next((f"the wire {name}" for name in named), "the value of an expression")

@@ -1,126 +1,164 @@
-"""Combinational Verilog designs, read by Yosys."""
+"""What is needed of Verilog's text to pick a design's modules. Yosys remains the judge of it."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
+from approx_linear._cached import cached_property
+from approx_linear.formats.hdl.ports import split_index
 
-from approx_linear.formats import circuits
-from approx_linear.formats.c import trials
-from approx_linear.formats.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS, Signs
-from approx_linear.formats.hdl.netlist import Netlist
-from approx_linear.formats.hdl.writing import from_netlist
-from approx_linear.formats.inference import Hints
-from approx_linear.formats.limits import DESIGN
-from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
-from approx_linear.toolchain.c_source import without_spare_parts
-from approx_linear.toolchain.probe import Probe
-from approx_linear.toolchain.yosys import Design, Module
+_NAME = r"(?:\\\S+|[A-Za-z_][\w$]*)"
+_STRING = r'"(?:\\.|[^"\\\n])*"'
+_TRANSLATE = r"(?://|/\*)\s*(?:synopsys|synthesis|pragma)\s+translate_"
+# Attributes and pragmas would make synthesis differ from simulation, or keep it from flattening.
+_INERT = re.compile(
+    rf"(?P<kept>{_STRING}|\\\S+)|{_TRANSLATE}off.*?{_TRANSLATE}on(?:\s*\*/|[^\n]*)"
+    r"|//[^\n]*|/\*.*?\*/|\(\*(?!\s*\)).*?\*\)|\bspecify\b.*?\bendspecify\b"
+    rf"|\$(?:f?display|f?write|monitor|strobe|dump|finish|stop)[a-z]*\b(?:{_STRING}|[^;\"])*(?=;)",
+    re.DOTALL,
+)
+_UNIT = re.compile(
+    rf"\b(?:macro)?(module|primitive|package|interface)\s+(?:automatic\s+)?({_NAME}).*?"
+    r"\bend\1\b(?:[ \t]*:[ \t]*\w+)?",
+    re.DOTALL,
+)
+_DIRECTIVE = re.compile(r"`(?:define(?:\\\n|.)*|(?:ifn?def|elsif|undef)\s+\w+|else\b|endif\b)|\n")
+_USE = re.compile(
+    rf"(?<![\w$.`'\\])({_NAME})(?![\w$])(?=\s*(?:#|::)|\s+{_NAME}\s*(?:\[[^;()]*\]\s*)?\()"
+)
+_SUBROUTINE = re.compile(r"\b(function|task)\b.*?\bend\1\b", re.DOTALL)
+_RANGE = re.compile(r"(?<!\\)\[(?:[^\[\]]|\[[^\[\]]*\])*:(?:[^\[\]]|\[[^\[\]]*\])*\]")
+_INPUTS = re.compile(r"\binput\b(.*?)(?=\b(?:input|output|inout)\b|[;)])", re.DOTALL)
+_SCALAR_TYPES = {"wire", "reg", "logic", "bit", "var", "tri", "signed", "unsigned"}
+_KEYWORDS = """
+    always always_comb always_ff always_latch and assign automatic begin buf bufif0 bufif1 case else
+    end endcase endfunction endgenerate endtask for function generate if initial int integer
+    interface logic module nand nor not notif0 notif1 or primitive priority reg return signed task
+    unique void wire xnor xor
+"""
+_DEPTH_CHANGE = {**dict.fromkeys("({[", 1), **dict.fromkeys(")}]", -1)}
 
-_MAX_PRODUCT_BITS = 64
+
+@dataclass(frozen=True)
+class Unit:
+    """A module, a primitive, a package or an interface."""
+
+    kind: str
+    name: str
+    text: str
+
+    @cached_property
+    def uses(self) -> list[str]:
+        return [name for name in uses(self.text) if name != self.name]
+
+    @cached_property
+    def inputs(self) -> list[tuple[str, bool]]:
+        """Each input's name, and whether it has several bits."""
+        found = []
+        for listed in _INPUTS.findall(_RANGE.sub(" [] ", _SUBROUTINE.sub("", self.text))):
+            declarations = [words for item in listed.split(",") if (words := item.split())]
+            is_bus = bool(declarations) and not _SCALAR_TYPES.issuperset(declarations[0][:-1])
+            found += [(words[-1], is_bus or words[-1] == "[]") for words in declarations]
+        return found
+
+    @property
+    def input_buses(self) -> int:
+        """Single inputs such as `a0` and `a1` count as one."""
+        numbered = Counter(split_index(name)[0] for name, is_bus in self.inputs if not is_bus)
+        return sum(is_bus for _, is_bus in self.inputs) + sum(n > 1 for n in numbered.values())
 
 
-def read(
-    source: Sequence[Path] | str,
-    hints: Hints,
-    top: str | None,
-    ports: Sequence[str] | None,
-    timeout: float,
-) -> NamedCircuit:
-    files = [] if isinstance(source, str) else source
-    texts = (
-        [source]
-        if isinstance(source, str)
-        else [DESIGN.read(file).decode("utf-8-sig", "replace") for file in files]
+def plain(text: str) -> str:
+    """Without comments, attributes, timing and printing. Every line keeps its number."""
+    return _INERT.sub(lambda found: found["kept"] or " " + "\n" * found[0].count("\n"), text)
+
+
+def units(text: str) -> list[Unit]:
+    return [Unit(unit[1], unit[2].removeprefix("\\"), unit[0]) for unit in _UNIT.finditer(text)]
+
+
+def uses(text: str) -> list[str]:
+    """The names of what a text instantiates or imports, and a few words that only look so."""
+    names = dict.fromkeys(name.removeprefix("\\") for name in _USE.findall(text))
+    return [name for name in names if name not in _KEYWORDS.split()]
+
+
+def macro_words(text: str) -> list[str]:
+    """A macro may stand for a module's name."""
+    return re.findall(r"`define[ \t]+\w+[ \t]+(\w+)", text)
+
+
+def only(text: str, names: Collection[str]) -> str:
+    """The text with the units of these names, and with every line and directive in its place."""
+
+    def replace(unit: re.Match[str]) -> str:
+        if unit[2].removeprefix("\\") not in names:
+            return " ".join(_DIRECTIVE.findall(unit[0]))
+        return _as_module(unit[0]) if unit[1] == "primitive" else unit[0]
+
+    return _UNIT.sub(replace, text)
+
+
+def _as_module(primitive: str) -> str:
+    """Yosys reads no user-defined primitives, which cell libraries use for multiplexers."""
+    parts = re.fullmatch(
+        r"primitive(.*?\((.*?)\).*)\btable\b(.*)\bendtable\s+endprimitive", primitive, re.DOTALL
     )
-    design = Design(source, timeout)
-    top = _find_top(design, top, [file.stem for file in files[:1]])
-    label = f"{top} in {design.label}"
-    module = design.gates(top)
-    try:
-        x, w, product = _find_ports(module, ports)
-        netlist = Netlist(module, x, w, product)
-        bits = _check_widths(netlist, hints)
-    except ValueError as error:
-        raise ValueError(f"cannot load {label}: {error}") from None
-
-    def evaluate(x: NDArray[np.int64], w: NDArray[np.int64], signs: Signs) -> NDArray[np.int64]:
-        unused = 64 - len(netlist.product) if any(signs) else 0
-        return netlist(x, w) << unused >> unused
-
-    x_signed, w_signed = (bool(module["ports"][port].get("signed")) for port in (x, w))
-    reading = circuits.read_signs(evaluate, bits, hints, (x_signed, w_signed), label)
-    found: TruthTable | CModel
-    if sum(bits) <= MAX_TABLE_BITS:
-        found = circuits.tabulate(evaluate, reading)
-    else:
-        in_c = netlist.as_c(top.replace("$", "_") + "_gates", any(reading.signs))
-        found = trials.integer_model(Probe(in_c, None, timeout), reading)
-    if ports is None:
-        circuits.note_operand_order((x, w), top)
-    text = next((text for text in texts if f"module {top}" in text), "")
-    return NamedCircuit(
-        top, found, circuits.read_costs(text), from_netlist(netlist, reading.signs, top)
-    )
+    if not parts or re.search(r"\breg\b", parts[1]):
+        return primitive
+    output, *inputs = (port.split()[-1] for port in parts[2].split(","))
+    choices = ""
+    for levels, value in re.findall(r"(?:^|(?<=;))([01?bB\s]+):\s*([01])\s*;", parts[3]):
+        pairs = zip(inputs, "".join(levels.split()), strict=False)
+        terms = [f"{'!' * (level == '0')}{name}" for name, level in pairs if level in "01"]
+        choices += f"{' && '.join(terms) or 1} ? 1'b{value} : "
+    lines = "\n" * primitive[parts.end(1) :].count("\n")
+    return f"module{parts[1]}assign {output} = {choices}1'bx;{lines}endmodule"
 
 
-def _find_top(design: Design, top: str | None, stems: list[str]) -> str:
-    """The module of that name, or else the only one like a multiplier that no other one uses."""
-    modules = design.modules
-    if top is not None:
-        if top not in modules:
-            raise ValueError(
-                f"top is {top!r}, but the modules of {design.label} are {', '.join(modules)}; "
-                "pass one of them"
-            )
-        return top
-    candidates = [n for n, m in modules.items() if len(_buses(m, "input")) > 1]
-    if not candidates:
-        raise ValueError(
-            f"{design.label} has no module with two inputs of {MIN_BITS} bits or more; give the "
-            "multiplier one port for each operand and one for the product"
-        )
-    used = {cell["type"] for name in candidates for cell in modules[name]["cells"].values()}
-    tops = [name for name in candidates if name not in used] or candidates
-    tops = [name for name in tops if name in stems] or without_spare_parts(tops)
-    if len(tops) > 1:
-        raise ValueError(
-            f"each of {', '.join(tops)} in {design.label} could be the multiplier; pass top= to "
-            "choose one"
-        )
-    return tops[0]
+def parameters(module: str) -> dict[str, tuple[int, int]]:
+    """Where the value of each parameter and local parameter stands in a module's text."""
+    found: dict[str, tuple[int, int]] = {}
+    for keyword in re.finditer(r"\b(?:parameter|localparam)\b|\Amodule\s+\S+?\s*#\s*\(", module):
+        for start, end in _items(module, keyword.end()):
+            if named := re.search(r"(\w+)\s*(?:\[[^=]*\]\s*)?=", module[start:end]):
+                found.setdefault(named[1], (start + named.end(), end))
+    return found
 
 
-def _ports(module: Module, direction: str) -> list[str]:
-    return [name for name, port in module["ports"].items() if port["direction"] == direction]
+def _items(text: str, start: int) -> Iterator[tuple[int, int]]:
+    """The parts between commas, up to a semicolon or the enclosing bracket."""
+    depth = 0
+    for mark in re.compile(rf"{_STRING}|[][(){{}},;]").finditer(text, start):
+        depth += _DEPTH_CHANGE.get(mark[0], 0)
+        if depth < 0 or (depth == 0 and mark[0] in ",;"):
+            yield start, mark.start()
+            if mark[0] != ",":
+                return
+            start = mark.end()
 
 
-def _buses(module: Module, direction: str) -> list[str]:
-    return [n for n in _ports(module, direction) if len(module["ports"][n]["bits"]) >= MIN_BITS]
+def with_parameters(module: str, values: Mapping[str, int | str]) -> str:
+    """Yosys's own override would make a number unsigned, which changes comparisons with it."""
+    spans = parameters(module)
+    for name in sorted(values.keys() & spans, key=spans.__getitem__, reverse=True):
+        start, end = spans[name]
+        lines = "\n" * module.count("\n", start, end)
+        module = f"{module[:start]} {literal(values[name])}{lines}{module[end:]}"
+    return module
 
 
-def _find_ports(module: Module, stated: Sequence[str] | None) -> tuple[str, str, str]:
-    inputs, outputs = _ports(module, "input"), _ports(module, "output")
-    names = list(_buses(module, "input") if stated is None else stated)
-    if len(names) == 2:
-        names += _buses(module, "output")
-    if len(names) != 3 or len({*names[:2]} & {*inputs}) != 2 or names[2] not in outputs:
-        raise ValueError(
-            ("" if stated is None else f"ports is {stated!r}, but ")
-            + f"its inputs are {', '.join(inputs)} and its outputs are {', '.join(outputs)}; pass "
-            "ports=(activation, weight, product) with three of those names"
-        )
-    return names[0], names[1], names[2]
+def macros(text: str) -> dict[str, str]:
+    """The macros that stand for one number."""
+    return dict(re.findall(r"`define[ \t]+(\w+)[ \t]+(\d[\w']*)[ \t]*$", text, re.MULTILINE))
 
 
-def _check_widths(netlist: Netlist, hints: Hints) -> tuple[int, int]:
-    bits = len(netlist.x), len(netlist.w)
-    if hints.bits not in (None, bits):
-        raise ValueError(f"bits is {hints.bits}, but its inputs have {bits} bits; leave bits out")
-    if min(bits) < MIN_BITS or max(bits) > MAX_BITS or len(netlist.product) > _MAX_PRODUCT_BITS:
-        raise ValueError(
-            f"its inputs have {bits} bits and its output {len(netlist.product)}; give it inputs "
-            f"of {MIN_BITS} to {MAX_BITS} bits and an output of at most {_MAX_PRODUCT_BITS}"
-        )
-    return bits
+def with_macros(text: str, values: Mapping[str, int | str]) -> str:
+    for name in values.keys() & macros(text):
+        text = re.sub(rf"(`define[ \t]+{name}[ \t]).*", rf"\g<1>{literal(values[name])}", text)
+    return text
+
+
+def literal(value: int | str) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(int(value))

@@ -1,0 +1,175 @@
+"""A module's outputs once its inputs have been held for long enough, as gates without state.
+
+The module is stepped through time on wires rather than on values. A pipeline's registers then come
+to hold the same wires in each step, and a counter's hold constants. Whatever a simulator would show
+as x becomes an unknown wire, which is an error only for operands whose product depends on it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from approx_linear.formats.hdl.gates import Gates, Net
+from approx_linear.toolchain.yosys import BUFFER, Module
+
+Waveform = Sequence[Net]
+"""An input's wire in each clock cycle. The last one stays."""
+
+Driver = tuple[Callable[..., Net], list[Net]]
+"""A method of `Gates`, and the wires that it takes."""
+
+MAX_CYCLES = 100
+_MAX_PASSES = 16  # Over a loop of gates, which may be no loop for any one value of the inputs.
+_STATE = "$_FF_"
+_CELLS: dict[str, tuple[str, Callable[..., Net]]] = {
+    BUFFER: ("A", lambda _, a: a),
+    "$_BUF_": ("A", lambda _, a: a),
+    "$_NOT_": ("A", Gates.not_),
+    "$_AND_": ("AB", Gates.and_),
+    "$_OR_": ("AB", Gates.or_),
+    "$_XOR_": ("AB", Gates.xor),
+    "$_XNOR_": ("AB", lambda gates, a, b: gates.not_(gates.xor(a, b))),
+    "$_MUX_": ("ABS", Gates.mux),
+}
+_UNKNOWN_CONSTANT = "it depends on an x or z, or on an index out of range; assign a value there"
+
+
+class Unrolling:
+    """The logic that some wires of a flat module depend on."""
+
+    def __init__(self, module: Module, outputs: Sequence[Net], gates: Gates) -> None:
+        self._gates = gates
+        self._names: dict[Net, str] = {}
+        self._initial: dict[Net, Net] = {}
+        for name, wire in module["netnames"].items():
+            if not wire["hide_name"]:
+                self._names |= dict.fromkeys(wire["bits"], f"the wire {name}")
+            values = reversed(str(wire["attributes"].get("init", "")))
+            self._initial |= {n: v for n, v in zip(wire["bits"], values, strict=False) if v in "01"}
+        self._drivers = _drivers(module)
+        self._fixed: dict[Net, Net] = {"0": "0", "1": "1"}
+        """The values that no step changes."""
+        self._order: list[tuple[Net, list[Driver]]] = []
+        self._registers: dict[Net, Net] = {}
+        """Each one's input by its output."""
+        self._loops: set[Net] = set()
+        self._outputs = [self._pin(net) for net in outputs]
+        self._sort()
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._registers)
+
+    def settle(self, inputs: Mapping[Net, Waveform], clocks: Sequence[Net]) -> list[Net]:
+        gates = self._gates
+        held = "is a latch or a register that keeps an earlier value; assign it on every path"
+        feedback = "depends on itself; a multiplier has no feedback"
+        state = {
+            net: self._initial.get(net) or gates.unknown(f"{self._name(net)} {held}")
+            for net in self._registers
+        } | {net: gates.unknown(f"{self._name(net)} {feedback}") for net in self._loops}
+        last_change = max(map(len, inputs.values())) - 1
+        seen: dict[tuple[Net, ...], int] = {}
+        history: list[list[Net]] = []
+        for cycle in range(MAX_CYCLES):
+            given = {net: wave[min(cycle, len(wave) - 1)] for net, wave in inputs.items()}
+            for level in "01" if clocks else "0":
+                values = self._step(state, given | dict.fromkeys(clocks, level))
+                state = {net: values[self._registers.get(net, net)] for net in state}
+            history.append([values[net] for net in self._outputs])
+            if cycle < last_change:
+                continue
+            if not clocks:
+                return history[-1]
+            if (first := seen.setdefault(tuple(state.values()), cycle)) < cycle:
+                break
+        else:
+            first = MAX_CYCLES * 3 // 4
+        reason = (
+            f"it still changes after {len(history)} clock cycles with the operands held; give "
+            "the control inputs a value for each cycle, as in tie={'start': [0, 1, 0]}"
+        )
+        return [gates.agreed(nets, reason) for nets in zip(*history[first:], strict=True)]
+
+    def _step(self, state: dict[Net, Net], inputs: dict[Net, Net]) -> dict[Net, Net]:
+        gates = self._gates
+        values = self._fixed | state | inputs
+        for _ in range(1 + min(len(self._loops), _MAX_PASSES)):
+            for net, drivers in self._order:
+                found = [gate(gates, *map(values.__getitem__, pins)) for gate, pins in drivers]
+                if net in inputs:
+                    found.append(inputs[net])
+                if len(found) > 1:
+                    reason = f"{self._name(net)} has several drivers that differ; assign it once"
+                    found = [gates.agreed(found, reason)]
+                values[net] = found[0]
+        return values
+
+    def _sort(self) -> None:
+        """Orders the gates depth first, with a stack of its own since chains are long."""
+        entered: dict[Net, list[Driver]] = {}
+        done: set[Net] = set()
+        roots = list(self._outputs)
+        for root in roots:
+            stack = [(root, False)]
+            while stack:
+                net, is_leaving = stack.pop()
+                if is_leaving:
+                    done.add(net)
+                    self._order.append((net, entered[net]))
+                elif net in entered:
+                    if net not in done:
+                        self._loops.add(net)
+                elif drivers := self._enter(net, roots):
+                    entered[net] = drivers
+                    stack.append((net, True))
+                    stack += ((pin, False) for _, pins in drivers for pin in pins)
+
+    def _enter(self, net: Net, roots: list[Net]) -> list[Driver]:
+        """The gates that drive a wire. One without any becomes a register or an unknown."""
+        if net in self._fixed or net in self._registers:
+            return []
+        cells = self._drivers.get(net, [])
+        drivers = []
+        for cell in cells:
+            if cell["type"] == _STATE and len(cells) == 1:
+                self._registers[net] = self._pin(cell["connections"]["D"][0])
+                roots.append(self._registers[net])
+                return []
+            if cell["type"] not in _CELLS:
+                reason = f"comes from a {cell['type']} cell, which has no gates; write it otherwise"
+                self._fixed[net] = self._gates.unknown(f"{self._name(net)} {reason}")
+                return []
+            names, gate = _CELLS[cell["type"]]
+            drivers.append((gate, [self._pin(cell["connections"][name][0]) for name in names]))
+        if not drivers:
+            self._fixed[net] = self._gates.unknown(f"nothing drives {self._name(net)}; assign it")
+        return drivers
+
+    def _pin(self, net: Net) -> Net:
+        """Each x or z is a wire of its own, so that two do not cancel."""
+        if net not in ("x", "z"):
+            return net
+        name = f"{net}{len(self._fixed)}"
+        self._fixed[name] = self._gates.unknown(_UNKNOWN_CONSTANT)
+        return name
+
+    def _name(self, net: Net) -> str:
+        return self._names.get(net, "a wire without a name")
+
+
+def _drivers(module: Module) -> dict[Net, list[Any]]:
+    """Of several drivers, one that passes on a floating wire is none."""
+    drivers: dict[Net, list[Any]] = {}
+    for cell in module["cells"].values():
+        for port, nets in cell["connections"].items():
+            if cell.get("port_directions", {}).get(port, port) not in ("input", "A"):
+                for net in nets:
+                    drivers.setdefault(net, []).append(cell)
+    driven = {"0", "1", "x", *drivers}
+    driven.update(*(p["bits"] for p in module["ports"].values() if p["direction"] == "input"))
+    for cells in drivers.values():
+        if len(cells) > 1:
+            cells[:] = (
+                c for c in cells if c["type"] != BUFFER or c["connections"]["A"][0] in driven
+            )
+    return drivers
