@@ -1,13 +1,14 @@
-"""The perplexity of GPT-2 on a text file under several multipliers.
+"""A language model under several multipliers: its perplexity on a text file, and what it writes.
 
 python examples/language_model.py book.txt --multipliers exact_int8 drum:k=6 mitchell
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,42 +17,69 @@ import approx_linear as al
 MULTIPLIERS = ["exact_int8", "truncated:columns=3", "drum:k=6", "drum:k=4", "mitchell"]
 
 
-@torch.no_grad()
-def perplexity(model: nn.Module, windows: tuple[Tensor, ...]) -> float:
+def perplexity(model: Any, windows: list[Tensor]) -> float:
+    """Of each window from its third token on.
+
+    The first position is an attention sink, whose huge activations 8 bits cannot carry. Its own
+    prediction would outweigh all other errors in a short window, and vanish in a long one.
+    """
     losses = [
-        cross_entropy(model(w[None]).logits[0, :-1], w[1:], reduction="none") for w in windows
+        cross_entropy(model(w[None]).logits[0, 1:-1], w[2:], reduction="none") for w in windows
     ]
     return torch.cat(losses).mean().exp().item()
 
 
+def is_causal(model: Any, tokens: Tensor) -> bool:
+    """Whether the first half's logits keep every bit when the second half changes."""
+    half = len(tokens) // 2
+    changed = torch.cat([tokens[:half], tokens[half:].flip(0)])
+    return torch.equal(*(model(each[None]).logits[0, :half] for each in (tokens, changed)))
+
+
+def continuation(model: Any, tokenizer: Any, prompt: str, tokens: int) -> str:
+    inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
+    options = {"max_new_tokens": tokens, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    return tokenizer.decode(model.generate(**inputs, **options)[0, inputs.input_ids.shape[1] :])
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default="openai-community/gpt2", help="a name or a folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
     parser.add_argument("--multipliers", nargs="+", default=MULTIPLIERS)
     parser.add_argument("--tokens", type=int, default=512, help="how much of the text to score")
     parser.add_argument("--window", type=int, default=256, help="tokens in one forward pass")
+    parser.add_argument("--prompt", default="A multiplier is a circuit that")
+    parser.add_argument("--new-tokens", type=int, default=8, help="how many to generate")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    multipliers = [al.multiplier(name) for name in args.multipliers]
+    if args.window < 3 or args.new_tokens < 1 or not args.prompt:
+        parser.error("give a --window of 3 or more, --new-tokens of 1 or more, and a --prompt")
+    arithmetics = {name: al.Arithmetic(name) for name in args.multipliers}
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     text = args.text.read_text(encoding="utf-8")
     tokens = tokenizer(text, truncation=True, max_length=args.tokens).input_ids
-    if len(tokens) < 2:
+    if len(tokens) < 3:
         parser.error(f"{args.text} holds {len(tokens)} tokens; give a longer text")
-    windows = torch.tensor(tokens, device=args.device).split(args.window)
-    windows = tuple(window for window in windows if len(window) > 1)
-    model = AutoModelForCausalLM.from_pretrained(args.model).to(args.device).eval()
+    windows = [w for w in torch.tensor(tokens, device=args.device).split(args.window) if len(w) > 2]
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.to(args.device).eval()
 
-    print(f"Perplexity on {len(tokens)} tokens of {args.text.name}")
-    print(f"{'float':<24}{perplexity(model, windows):10.2f}", flush=True)
-    for m in multipliers:
-        # A few activations of GPT-2 are huge, so each token gets a range of its own, and the
-        # output layer stays in float.
-        al.convert(model, {"*": m, "lm_head": None}, attention=m, per_token=True)
-        al.freeze(model)
-        print(f"{m.name:<24}{perplexity(model, windows):10.2f}", flush=True)
+    def report(name: str) -> None:
+        causal = "yes" if is_causal(model, windows[0][:32]) else "no"
+        written = continuation(model, tokenizer, args.prompt, args.new_tokens)
+        print(f"{name:<20}{perplexity(model, windows):12.2f}  {causal:<6}  {written!r}", flush=True)
+
+    print(f"{len(tokens)} tokens of {args.text.name}")
+    print(f"{'':<20}{'Perplexity':>12}  Causal  {args.prompt}")
+    report("float")
+    for name, a in arithmetics.items():
+        # A few activations of a language model are huge, so each token gets ranges of its own. Then
+        # nothing needs calibrating, and no token depends on a later one.
+        al.freeze(al.convert(model, a, attention=a, per_token=True))
+        report(name)
 
 
 if __name__ == "__main__":
