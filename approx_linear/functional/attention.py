@@ -93,7 +93,8 @@ def attend(
     skips = is_causal and first.report is None and second.report is None
     blocks = _blocks(query, key.shape[1], skips, is_whole=need_weights)
     scores = scores.with_codes() if len(blocks) > 1 else scores
-    p, extent = None, value
+    p: Tensor | None = None
+    extent = value  # Unread, unless the probabilities need a range.
     if len(blocks) == 1 and (need_weights or probabilities.needs_range(second)):
         p = extent = scores.probabilities(blocks[0], dropout_p)
     elif probabilities.needs_range(second):

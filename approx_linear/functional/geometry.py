@@ -112,7 +112,7 @@ def _sizes(name: str, size: Size, axes: int, neutral: int) -> tuple[int, ...]:
     sizes = tuple(size) if isinstance(size, (tuple, list)) else (size,)
     if len(sizes) not in (1, axes):
         raise ValueError(f"{name} is {size!r}; pass one number, or one for each of {axes} axes")
-    found: tuple[int, ...] = sizes if len(sizes) == axes else sizes * axes  # type: ignore[assignment]
+    found: tuple[int, ...] = sizes if len(sizes) == axes else sizes * axes
     return (neutral, *found) if axes == 1 else found
 
 
