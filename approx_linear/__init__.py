@@ -11,7 +11,7 @@ from approx_linear.analysis.workloads import Workload, workload
 from approx_linear.arithmetic import Arithmetic, Format
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
-from approx_linear.models import Assignment, calibrate, convert, freeze
+from approx_linear.models import Assignment, calibrate, convert, freeze, register
 from approx_linear.multipliers import Metrics, Multiplier, load, multiplier
 from approx_linear.nn import (
     ApproxBilinear,
@@ -80,6 +80,7 @@ __all__ = [
     "multiplier",
     "recover",
     "reference",
+    "register",
     "search",
     "sensitivity",
     "set_debug",

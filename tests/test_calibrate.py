@@ -165,13 +165,13 @@ def test_a_frozen_model_can_swap_multipliers(device):
     assert torch.equal(model(x), al.convert(cnn().to(device), "exact_uint4")(x))
 
 
-class Sliced(nn.Linear):
+class Skipped(nn.Linear):
     def forward(self, x):
-        return nn.functional.linear(x, self.weight[:1])
+        return x
 
 
 def test_products_that_never_ran_are_named():
-    model = al.convert(nn.Sequential(nn.Linear(4, 2), Sliced(2, 2)), "drum")
+    model = al.convert(nn.Sequential(nn.Linear(4, 2), Skipped(2, 2)), "drum")
     with pytest.warns(UserWarning, match=r"not calibrated: 1\. "):
         al.calibrate(model, DATA)
 

@@ -1,12 +1,18 @@
 """convert: what it replaces, what it keeps, and how it is told where."""
 
 import copy
+import itertools
 import pickle
+import signal
+import sys
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from release import DATA
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from toy_models import ZERO, Centred, Mixer, cnn, images, mixed, relative_error, tokens
@@ -125,37 +131,44 @@ def test_none_gives_back_the_float_model():
     assert torch.equal(model(tokens()), plain(tokens()))
 
 
+class Form(nn.Module):
+    def forward(self, x, weight):
+        return nn.functional.bilinear(x, x, weight)
+
+
 def test_layers_left_exact_are_named_in_one_warning():
     def build():
-        layers = {"rnn": nn.LSTM(4, 4), "up": nn.ConvTranspose2d(2, 2, 2), "fc": nn.Linear(4, 4)}
-        return nn.ModuleDict(layers)
+        return nn.ModuleDict({"a": Form(), "b": FunctionalAttention(4, 2), "fc": nn.Linear(4, 4)})
 
     model = build()
-    with pytest.warns(UserWarning, match=r"rnn \(LSTM\), up \(ConvTranspose2d\)") as caught:
+    with pytest.warns(UserWarning, match=r"a \(Form\), b \(FunctionalAttention\)") as caught:
         al.convert(model, DRUM)
     assert len(caught) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         al.convert(model, "mitchell")
-        al.convert(build(), {"*": DRUM, "rnn": None, "up": None})
-    with pytest.raises(ValueError, match=r"only rnn \(LSTM\), which cannot be converted"):
-        al.convert(model, {"rnn": DRUM})
+        al.convert(build(), {"*": DRUM, "a": None, "b": None})
+    with pytest.raises(ValueError, match=r"only a \(Form\), which cannot be converted"):
+        al.convert(model, {"a": DRUM})
 
 
 def test_the_warning_waits_for_the_call_that_names_the_layer():
-    model = al.convert(nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4)), {"0": DRUM})
-    with pytest.warns(UserWarning, match=r"1 \(GRU\)"):
+    model = al.convert(nn.Sequential(nn.Linear(4, 4), Form()), {"0": DRUM})
+    with pytest.warns(UserWarning, match=r"1 \(Form\)"):
         al.convert(model, DRUM)
+
+
+def test_a_name_before_a_wider_glob_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"'fc' has no effect, since '\*' comes later"):
+        al.convert(cnn(), {"fc": ZERO, "*": DRUM})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        al.convert(nn.Sequential(nn.Linear(2, 2)), {"*": DRUM, "0": ZERO})
 
 
 class FunctionalAttention(nn.MultiheadAttention):
     def forward(self, *arguments):
         return nn.functional.multi_head_attention_forward(*arguments)
-
-
-class Upsampler(nn.Module):
-    def forward(self, x, filters):
-        return nn.functional.conv_transpose2d(x, filters)
 
 
 def mixer_with(**attributes):
@@ -169,9 +182,6 @@ def mixer_with(**attributes):
     "module",
     [
         FunctionalAttention(4, 2),
-        Upsampler(),
-        mixer_with(in_proj_weight=nn.Parameter(torch.ones(2, 2))),
-        mixer_with(forward=lambda x: x),
         mixer_with(config=SimpleNamespace(_attn_implementation="flash_attention_2")),
     ],
 )
@@ -180,28 +190,125 @@ def test_products_out_of_reach_are_named(module):
         al.convert(nn.Sequential(module), DRUM, attention=DRUM)
 
 
-class TiedHead(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words, self.fc = nn.Embedding(9, 4), nn.Linear(4, 4)
-
-    def forward(self, ids):
-        return self.fc(self.words(ids)) @ self.words.weight.T
+def by_hand(parent, name):
+    old = getattr(parent, name)
+    layer = al.ApproxLinear(old.in_features, old.out_features, multiplier=ZERO)
+    layer.load_state_dict(old.state_dict())
+    setattr(parent, name, layer)
 
 
-def test_an_embedding_that_serves_as_the_output_layer_is_named():
-    with pytest.warns(UserWarning, match=r"stay exact: words \(Embedding\)\."):
-        al.convert(TiedHead(), DRUM)
+def alone(parent, name):
+    al.convert(getattr(parent, name), ZERO)
 
 
-@pytest.mark.parametrize("prepare", [al.freeze, lambda model: al.coverage(model, tokens())])
+@pytest.mark.parametrize("place", [by_hand, alone])
+@pytest.mark.parametrize("path", ["linear1", "linear2", "self_attn.out_proj"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @torch.no_grad()
-def test_a_layer_put_in_by_hand_is_not_fused_away(prepare):
-    encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    expected = al.convert(copy.deepcopy(encoder), {"linear2": ZERO})(tokens())
-    al.convert(encoder.linear2, ZERO)
-    prepare(encoder)
-    torch.testing.assert_close(encoder(tokens()), expected)
+def test_torchs_own_parents_never_skip_a_layer(place, path, padded):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 1).eval()
+    expected = copy.deepcopy(model)
+    expected.layers[0].get_submodule(path).weight.zero_()
+    parent, _, name = path.rpartition(".")
+    place(model.layers[0].get_submodule(parent), name)
+    mask = torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
+    for each in (model, copy.deepcopy(model)):
+        found, wanted = (m(tokens(), src_key_padding_mask=mask)[:, :3] for m in (each, expected))
+        torch.testing.assert_close(found, wanted)
+
+
+def interrupted(call, at):
+    """Whether Ctrl-C at the package's line number `at` came before `call` had ended."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(al.__path__[0]):
+            return None
+        if event == "line" and next(lines) == at:
+            signal.raise_signal(signal.SIGINT)
+        return trace
+
+    tracer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(tracer)
+    return False
+
+
+@pytest.mark.parametrize("step", ["convert", "calibrate"])
+@torch.no_grad()
+def test_ctrl_c_leaves_the_model_before_or_after(step):
+    def call(model):
+        if step == "convert":
+            return al.convert(model, DRUM, attention=DRUM, example=x)
+        return al.calibrate(model, [2 * x], progress=False)
+
+    x, source = tokens(), mixed()[2:]
+    source = source if step == "convert" else al.convert(source, DRUM, attention=DRUM)
+    outputs = source(x), call(copy.deepcopy(source))(x)
+    for at in (round(20 * 1.6**n) for n in itertools.count()):
+        model = copy.deepcopy(source)
+        if not interrupted(partial(call, model), at):
+            break
+        assert torch._C._len_torch_function_stack() == 0
+        assert any(torch.equal(model(x), output) for output in outputs)
+    assert at > 5000
+
+
+NEW_LAYERS = {
+    "Conv3d": (lambda: nn.Conv3d(2, 3, 2), [(1, 2, 3, 3, 3)]),
+    "ConvTranspose2d": (lambda: nn.ConvTranspose2d(2, 3, 3, 2), [(1, 2, 3, 3)]),
+    "LSTM": (lambda: nn.LSTM(4, 3, 2, bidirectional=True, proj_size=2), [(5, 2, 4)]),
+    "GRUCell": (lambda: nn.GRUCell(4, 3), [(2, 4)]),
+    "Bilinear": (lambda: nn.Bilinear(4, 3, 2), [(2, 4), (2, 3)]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", NEW_LAYERS)
+def test_layers_that_format_1_left_exact(name):
+    build, shapes = NEW_LAYERS[name]
+    plain = nn.ModuleDict({"new": build(), "linear": nn.Linear(12, 8)}).eval()
+    model, inputs = al.convert(copy.deepcopy(plain), DRUM), [torch.randn(s) for s in shapes]
+    assert type(model.new) is getattr(al.nn, f"Approx{name}")
+    assert al.coverage(al.calibrate(model.new, [inputs]), *inputs).exact_macs == 0
+
+    old = load_file(DATA / "models/per_token.safetensors")
+    old = {f"linear{key[1:]}": tensor for key, tensor in old.items() if key.startswith("0.")}
+    model.load_state_dict(plain.state_dict() | old)
+    assert al.coverage(model.new, *inputs).approximate_macs == 0
+    assert type(al.convert(model, None).new) is type(plain.new)
+    torch.testing.assert_close(model.new(*inputs), plain.new(*inputs), rtol=0, atol=0)
+
+    saved = al.Assignment({"*": DRUM}).to_json()
+    assert list(products(al.convert(model, saved | {"version": 1}))) == ["linear"]
+    assert al.coverage(al.convert(model, saved).new, *inputs).exact_macs == 0
+
+
+class OwnCell(nn.RNNCell):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight_ih)
+
+
+class Decoder(nn.Conv1d):
+    def forward(self, x):
+        return nn.functional.conv_transpose1d(super().forward(x), self.weight)
+
+
+@pytest.mark.parametrize("build", [lambda: OwnCell(8, 3), lambda: Decoder(5, 5, 3)])
+def test_subclasses_that_use_their_weights_otherwise(build):
+    torch.manual_seed(0)
+    model = build()
+    expected = model(tokens())
+    al.freeze(al.convert(model, "exact_int8", example=tokens()))
+    assert al.coverage(model, tokens()).exact_macs == 0
+    assert 1e-3 < relative_error(model(tokens()), expected) < 0.03
 
 
 def test_a_module_registered_twice_answers_to_both_names():

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from toy_models import STYLES, ZERO, Mixer, tokens
 
 import approx_linear as al
-from approx_linear.models.einsum import contract
+from approx_linear.models.einsum import contract, parse
 from approx_linear.models.sites import product_names
 from approx_linear.nn.intercept import is_intercepted
 
@@ -56,16 +56,17 @@ class LinearAttention(nn.Module):
         return q @ (x.mT @ x)
 
 
-def test_only_the_modules_own_activations_are_attention():
+def test_products_without_a_softmax_are_no_attention():
     model = LinearAttention()
     assert product_names(model) == ["approx_qk", "pv", "qk"]
-    rows = al.coverage(al.convert(model, FIRST, attention=FIRST), tokens()).rows
+    al.convert(model, FIRST, attention=FIRST, matmul={"matmul_1": FIRST}, example=tokens())
+    rows = al.coverage(model, tokens()).rows
     assert [(row.name, row.macs, row.multiplier is not None) for row in rows] == [
         ("qk", 640, True),
         ("rotate", 640, False),
+        ("mix_product", 640, True),
         ("", 640, False),
-        ("approx_qk", 640, True),
-        ("pv", 640, True),
+        ("matmul_1", 640, True),
     ]
 
 
@@ -103,12 +104,13 @@ def test_checkpointing_repeats_the_same_products(device):
 )
 def test_an_einsum_is_a_matrix_product(equation, a, b):
     a, b = torch.randn(a), torch.randn(b)
-    torch.testing.assert_close(contract(equation, a, b, torch.matmul), torch.einsum(equation, a, b))
+    found = contract(parse(equation, a, b), a, b, lambda x, rows: x @ rows.mT)
+    torch.testing.assert_close(found, torch.einsum(equation, a, b))
 
 
 @pytest.mark.parametrize("equation", ["ij,kl->ijkl", "ij,ij->ij", "ii,ij->j", "ij,jk->k"])
 def test_other_einsums_are_left_to_torch(equation):
-    assert contract(equation, torch.ones(3, 3), torch.ones(3, 3), torch.matmul) is None
+    assert parse(equation, torch.ones(3, 3), torch.ones(3, 3)) is None
 
 
 def test_hooks_and_parametrisations_of_children_multiply_in_float():

@@ -93,3 +93,53 @@ def test_a_model_on_the_meta_device_is_counted_without_kernels():
     model = al.convert(nn.Linear(4, 3, device="meta"), "drum")
     (row,) = al.coverage(model, torch.empty(2, 4, device="meta")).rows
     assert (row.macs, row.multiplier, row.kernel) == (24, "drum", None)
+
+
+QUANTISED = {
+    "linear": (lambda: nn.Linear(8, 6), ROWS * 8 * 6),
+    "lstm": (lambda: nn.LSTM(8, 6, 2, bidirectional=True), ROWS * 2 * 4 * 6 * (8 + 6 + 12 + 6)),
+    "gru": (lambda: nn.GRU(8, 6), ROWS * 3 * 6 * (8 + 6)),
+    "cell": (lambda: nn.Sequential(nn.Flatten(0, 1), nn.GRUCell(8, 6)), ROWS * 3 * 6 * (8 + 6)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+@pytest.mark.parametrize(("build", "macs"), QUANTISED.values(), ids=QUANTISED)
+def test_torchs_dynamically_quantised_layers_are_counted(build, macs):
+    report = al.coverage(torch.ao.quantization.quantize_dynamic(nn.Sequential(build())), tokens())
+    assert (report.exact_macs, report.uncounted) == (macs, ())
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+def test_torchs_quantised_convolutions_are_counted():
+    layers = torch.ao.nn.quantized
+    model = nn.Sequential(layers.Quantize(0.1, 0, torch.quint8), layers.Conv2d(3, 4, 3))
+    assert al.coverage(model, images()).exact_macs == 2 * 16 * 4 * 27
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("function", [torch.mm, torch.sparse.mm])
+def test_a_sparse_product_counts_its_stored_values(function, layout):
+    model = al.convert(Calling(function), {}, matmul="drum")
+    report = al.coverage(model, torch.eye(5).to_sparse(layout=layout), tokens()[0])
+    assert (report.approximate_macs, report.exact_macs, report.uncounted) == (0, 5 * 8, ())
+
+
+def test_operators_without_a_count_are_named():
+    @torch.library.custom_op("approx_linear_tests::opaque", mutates_args=())
+    def opaque(x: torch.Tensor) -> torch.Tensor:
+        return x @ x.mT
+
+    report = al.coverage(Calling(lambda x: torch.cdist(x, x).relu() + opaque(x)), tokens())
+    assert report.uncounted == ("aten::_cdist_forward", "approx_linear_tests::opaque")
+    assert str(report).endswith("may be lower: aten::_cdist_forward, approx_linear_tests::opaque")

@@ -1,5 +1,6 @@
 """Running a model to find out which of its products are approximate."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,19 +12,26 @@ from torch import jit, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
-from approx_linear.analysis.macs import FORMULAS
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.formats.names import printable
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.conversion import convert
+from approx_linear.models.parents import keep_unfused
+from approx_linear.models.rules import FORMULAS
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import evaluating, restored
-from approx_linear.models.surgery import EXACT, is_approximate, keep_unfused
+from approx_linear.models.surgery import EXACT, is_approximate
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 
 _SPEC = 10  # The place of the multiplier's spec among the arguments of the native operators.
+# Of torch's operators that have no formula, those with such a name multiply.
+_MULTIPLIES = re.compile(
+    r"mm|matmul|conv(?!ert)|(?<![a-z])linear|attention|transformer|rnn|lstm|gru|dist|fft|ormqr"
+    r"|linalg_(?!vector_norm|check)|solve|cholesky|embedding_bag"
+)
+_OF_TORCH = ("aten", "prim", "prims", "quantized", "profiler", "c10d", "_c10d_functional", "fsdp")
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Coverage:
     """The multiply-accumulates of one forward pass. It prints as a table."""
 
     rows: tuple[Row, ...]
+    uncounted: tuple[str, ...] = ()
+    """The operators that ran and may multiply, but whose MACs are not known."""
 
     @property
     def approximate_macs(self) -> int:
@@ -69,6 +79,8 @@ class Coverage:
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
         total = f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"
+        if self.uncounted:
+            total += f"\nNot counted, so the share may be lower: {', '.join(self.uncounted)}"
         sides = "left", "left", "right"
         table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
         return f"{table}\n{total}"
@@ -92,7 +104,8 @@ def coverage(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Coverage:
     for row in counter.rows:
         key = replace(row, macs=0)
         totals[key] = totals.get(key, 0) + row.macs
-    return Coverage(tuple(replace(row, macs=macs) for row, macs in totals.items()))
+    rows = tuple(replace(row, macs=macs) for row, macs in totals.items())
+    return Coverage(rows, tuple(counter.uncounted))
 
 
 def product_macs(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str, int]:
@@ -112,6 +125,7 @@ class _Counter(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rows: list[Row] = []
+        self.uncounted: dict[str, None] = {}
         self._names = {module: name for name, module in model.named_modules()}
         self._running = [model]
 
@@ -130,7 +144,11 @@ class _Counter(TorchDispatchMode):
         if name not in FORMULAS:
             with self:  # In inference mode, operators such as linear arrive whole.
                 out = func.decompose(*args, **kwargs)
-            return func(*args, **kwargs) if out is NotImplemented else out
+            if out is not NotImplemented:
+                return out
+            if _may_multiply(name):
+                self.uncounted[name] = None
+            return func(*args, **kwargs)
 
         out = func(*args, **kwargs)
         multiplier = kernel = None
@@ -162,6 +180,14 @@ class _Counter(TorchDispatchMode):
         if macs:
             kind = recipe_of(module).base.__name__.removeprefix("Approx")
             self.rows.append(Row(self._names[module], kind, macs, multiplier, kernel, formats))
+
+
+def _may_multiply(operator: str) -> bool:
+    """Nothing is known of an operator from another library, so any of those may."""
+    library, _, name = operator.partition("::")
+    if library in _OF_TORCH:
+        return _MULTIPLIES.search(name.replace("gamma", "").replace("cumm", "")) is not None
+    return library != "approx_linear"
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from torch import nn
 
 from approx_linear.analysis.ranks import Ranks
 from approx_linear.models.batches import Forward, first_batches, run_batch, unwrap
+from approx_linear.models.parents import converted_layers
 from approx_linear.models.progress import progress
 from approx_linear.models.snapshot import evaluating
-from approx_linear.models.surgery import converted_layers
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 

@@ -168,7 +168,8 @@ def _correct_means(passes: Passes) -> None:
     totals: dict[str, Tensor] = {}
 
     def correct(name: str, layer: ApproxModule, seen: Observation) -> None:
-        if layer.activations == 2 or not is_approximate(layer):
+        has_channels = layer.activations == 1 and seen.w.values.dim() != 3
+        if not has_channels or not is_approximate(layer):
             return
         x, w, bias, window, out = seen.x.values, seen.w.values, seen.bias, seen.window, seen.out
         with torch.autocast(x.device.type, enabled=False):

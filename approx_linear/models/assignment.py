@@ -32,6 +32,8 @@ _MOST_DEFLATION = 1032  # zlib packs no more bytes into one.
 class Assignment(dict[str, Arithmetic | Multiplier | None]):
     """A dict from the names of products to multipliers or Arithmetics, or to None for float."""
 
+    _is_format_1 = False
+
     def to_json(self) -> dict[str, Any]:
         """Plain data that holds the multipliers and given scales themselves, and names no file."""
         # `convert` takes a name, so one may have been put in. Equal multipliers may differ in cost.
@@ -41,6 +43,8 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
         is_plain = all(
             isinstance(m, Multiplier) and m.signs[0] == m.signs[1] for m in values.values()
         )
+        # The globs of format 1 reach fewer kinds of layer.
+        is_plain &= self._is_format_1 or not any(set(name) & set("*?[") for name in self)
         return {
             "format": _FORMAT,
             "version": 1 if is_plain else _VERSION,
@@ -84,7 +88,9 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
         with _damage_in(where):
             known = {label: _read(entry) for label, entry in data["multipliers"].items()}
             layers = data["layers"].items()
-            return Assignment({name: _read_layer(entry, known) for name, entry in layers})
+            loaded = Assignment({name: _read_layer(entry, known) for name, entry in layers})
+        loaded._is_format_1 = data.get("version") == 1
+        return loaded
 
 
 def is_saved_assignment(value: object) -> bool:

@@ -53,6 +53,14 @@ def first_batches(batches: Iterable[Any], max_batches: int | None) -> Iterable[A
     return batches if max_batches is None else itertools.islice(batches, max_batches)
 
 
+def run_example(model: nn.Module, example: Any) -> Any:
+    """Calls the model on its input, a tuple of its arguments or a dict of its keywords."""
+    example = to_device(example, model)
+    if isinstance(example, Mapping):
+        return model(**example)
+    return model(*example) if type(example) in (tuple, list) else model(example)
+
+
 def run_batch(model: nn.Module, batch: Any, forward: Forward | None = None) -> Any:
     """Calls the model on the inputs in a tensor, a tuple or a dict, and leaves the labels out.
 

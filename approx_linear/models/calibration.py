@@ -1,21 +1,25 @@
 """Preparing a converted model for inference: its ranges, and its weights."""
 
-import itertools
 import warnings
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from approx_linear.arithmetic import Format
 from approx_linear.models.batches import Forward, device_of, first_batches, run_batch, unwrap
-from approx_linear.models.conversion import Model, listed
+from approx_linear.models.conversion import Model, adopt_sites, listed
+from approx_linear.models.discovery import Discovery
+from approx_linear.models.listing import AWAITED, child_at
+from approx_linear.models.parents import converted_layers, keep_unfused
 from approx_linear.models.progress import progress as show_progress
-from approx_linear.models.snapshot import evaluating
+from approx_linear.models.sites import products
+from approx_linear.models.snapshot import atomically, evaluating
 from approx_linear.models.statistics import Statistics
-from approx_linear.models.surgery import converted_layers, is_approximate
+from approx_linear.models.surgery import is_approximate
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 
@@ -38,6 +42,7 @@ def calibrate(
     A batch is a tensor, a tuple or a dict, as a DataLoader yields it; `forward(model, batch)` runs
     any other kind. The model runs once over them, in eval mode and with float products, so the
     ranges suit whichever multiplier is converted in later. A format's given scale ignores them.
+    The pass finds sites as `convert`'s example does, and they get what `convert` meant for them.
 
     Under torch.distributed, all ranks must call it, and get the ranges of all their batches. With
     `distributed=False` a rank calibrates alone.
@@ -47,38 +52,85 @@ def calibrate(
     if not 1 < percentile <= 100:
         raise ValueError(f"percentile is {percentile!r}; pass a percentage such as 99.99")
     batches, root = first_batches(batches, max_batches), unwrap(model)
-    named = converted_layers(root)
-    device, layers = device_of(root) or torch.device("cpu"), named.values()
-    seen = {
-        layer: [Statistics(device, histogram=method != "max") for _ in range(layer.activations)]
-        for layer in layers
-    }
+    if not any(AWAITED in vars(module) for module in root.modules()):
+        converted_layers(root)  # It raises if there is none.
+    is_shared = distributed and dist.is_available() and dist.is_initialized()
 
-    def record(layer: ApproxModule, observation: Observation) -> None:
-        for statistics, operand in zip(seen[layer], (observation.x, observation.w), strict=False):
-            statistics.add(operand.values)
-
-    with evaluating(root), observe(layers, record, in_float=True):
-        for batch in show_progress(batches, "Calibrating", max_batches, show=progress):
-            run_batch(root, batch, forward)
-
-    if distributed and dist.is_available() and dist.is_initialized():
-        for statistics in itertools.chain(*seen.values()):
-            statistics.merge_ranks()
-    reached = [layer for layer in layers if not seen[layer][0].is_empty()]
-    if not reached:
-        raise ValueError("no batch reached a converted layer; pass at least one batch of inputs")
-    for layer in reached:
-        pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
-        layer.ranges = torch.stack(pairs)
+    with atomically(root):
+        keep_unfused(root)
+        shown = show_progress(batches, "Calibrating", max_batches, show=progress)
+        seen = _watch(root, shown, forward, histogram=method != "max")
+        named = converted_layers(root)
+        if is_shared:
+            _merge_ranks(named, seen)
+        reached = [layer for layer in named.values() if not seen[layer][0].is_empty()]
+        if not reached:
+            raise ValueError(
+                "no batch reached a converted layer; pass at least one batch of inputs"
+            )
+        for layer in reached:
+            pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
+            layer.ranges = torch.stack(pairs)
     if missed := [n for n, m in named.items() if seen[m][0].is_empty() and is_approximate(m)]:
         warnings.warn(
             f"no batch reached these products, so they were not calibrated: {listed(missed)}. "
-            "Where the model multiplies without them it stays exact, as approx_linear.coverage "
-            "shows; map them to None to silence this warning",
+            "They take their ranges from each input. Where the model multiplies without them it "
+            "stays exact, as approx_linear.coverage shows; map them to None to silence this",
             stacklevel=2,
         )
     return model
+
+
+def _watch(
+    model: nn.Module, batches: Iterable[Any], forward: Forward | None, histogram: bool
+) -> dict[ApproxModule, list[Statistics]]:
+    """One pass in float, which finds the model's sites and the statistics of their operands."""
+    device = device_of(model) or torch.device("cpu")
+    seen: dict[ApproxModule, list[Statistics]] = {}
+
+    def statistics_of(layer: ApproxModule) -> list[Statistics]:
+        if layer not in seen:
+            seen[layer] = [Statistics(device, histogram) for _ in range(layer.activations)]
+        return seen[layer]
+
+    def record(layer: ApproxModule, observation: Observation) -> None:
+        operands = (observation.x, observation.w)
+        for statistics, operand in zip(statistics_of(layer), operands, strict=False):
+            statistics.add(operand.values)
+
+    with ExitStack() as stack:
+
+        def watch(*layers: ApproxModule) -> None:
+            stack.enter_context(observe(layers, record, in_float=True))
+
+        discovery = Discovery(model, watch)
+        watch(*products(model).values())
+        with evaluating(model):
+            for batch in batches:
+                with discovery.watching():
+                    run_batch(model, batch, forward)
+
+    for stand_in, (owner, key) in adopt_sites(model, discovery).items():
+        layer = child_at(owner, key) if key else owner
+        if isinstance(layer, ApproxModule) and stand_in in seen:
+            for statistics, more in zip(statistics_of(layer), seen[stand_in], strict=True):
+                statistics.merge(more)
+    return {layer: statistics_of(layer) for layer in products(model).values()}
+
+
+def _merge_ranks(
+    named: dict[str, ApproxModule], seen: dict[ApproxModule, list[Statistics]]
+) -> None:
+    names: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(names, set(named))
+    if differing := sorted(set.union(*names) - set.intersection(*names)):
+        raise ValueError(
+            f"only some ranks have the sites {listed(differing)}; pass convert the same example= "
+            "on each, one that reaches them"
+        )
+    for name in sorted(named):
+        for statistics in seen[named[name]]:
+            statistics.merge_ranks()
 
 
 def _range(

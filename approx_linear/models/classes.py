@@ -1,30 +1,16 @@
 """The classes that modules take on. Changing `__class__` keeps everything else about a module."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from approx_linear.models.router import Router, Routes
-from approx_linear.nn import (
-    ApproxConv1d,
-    ApproxConv2d,
-    ApproxLinear,
-    ApproxModule,
-    ApproxMultiheadAttention,
-)
-from approx_linear.nn.intercept import unintercepted
+from approx_linear.models.router import Routes, run_routed
+from approx_linear.models.twins import TWINS, TransposedLinear, registration_of, twin_of
 
-_TWINS: dict[type, type] = {
-    nn.Linear: ApproxLinear,
-    nn.Conv1d: ApproxConv1d,
-    nn.Conv2d: ApproxConv2d,
-    nn.MultiheadAttention: ApproxMultiheadAttention,
-}
-_ORIGINALS = {twin: original for original, twin in _TWINS.items()}
+_ORIGINALS = {twin: original for original, twin in TWINS.items()}
 
 
 class Recipe(NamedTuple):
@@ -38,40 +24,15 @@ class Recipe(NamedTuple):
     """If given, `forward` runs under a `Router`."""
 
 
-class _TransposedLinear(ApproxModule):
-    """The twin of Hugging Face's `Conv1D`, a linear layer whose weight is [in, out]."""
+class _RoutedAttribute:
+    """Routes a `forward` that was set on the module itself, and so hides that of its class."""
 
-    weight: Tensor
-    bias: Tensor
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self.module, self.__wrapped__ = module, forward
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.weight, self.bias)
-
-    def _arrange(self, weight: Tensor) -> Tensor:
-        return weight.T
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__().removesuffix(')')}, {self.extra_repr()})"
-
-
-def twin_of(base: Any) -> type | None:
-    """The approximate layer that stands in for `base`, or for the layer that it derives from."""
-    for original in base.__mro__:
-        if original in _TWINS:
-            return _TWINS[original]
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-    if conv1d is not None and issubclass(base, conv1d) and base.forward is conv1d.forward:
-        return _TransposedLinear
-    return None
-
-
-def has_own_forward(base: type) -> bool:
-    """Whether a subclass of a linear or convolution layer changes how that computes."""
-    for original in (nn.Linear, nn.Conv1d, nn.Conv2d):
-        if issubclass(base, original):
-            methods = ("forward", "_conv_forward")
-            return any(getattr(base, m, None) is not getattr(original, m, None) for m in methods)
-    return False
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        routes = self.module._recipe.routes  # type: ignore[union-attr]
+        return run_routed(self.__wrapped__, self.module, routes, arguments, keywords)
 
 
 def recipe_of(module: nn.Module) -> Recipe:
@@ -87,11 +48,18 @@ def change_class(module: nn.Module, **changes: Any) -> None:
     new = old._replace(**changes)
     if new == old:
         return
-    cls = _build(new)
+    registration = registration_of(new.base)
+    cls = _build(new, registration and registration.forward)
     if _plain_class(module) is not type(module):
         # A parametrisation lives in a class of its own, whose first base must be the plain class.
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
     module.__class__ = cls
+
+    forward = vars(module).get("forward")
+    if isinstance(forward, _RoutedAttribute) and new.routes is None:
+        vars(module)["forward"] = forward.__wrapped__
+    elif forward is not None and old.routes is None and new.routes is not None:
+        vars(module)["forward"] = _RoutedAttribute(module, forward)
 
 
 def _plain_class(module: nn.Module) -> type:
@@ -101,12 +69,12 @@ def _plain_class(module: nn.Module) -> type:
 
 
 @functools.cache
-def _build(recipe: Recipe) -> type:
+def _build(recipe: Recipe, registered: Callable[..., Any] | None) -> type:
     base, is_approximate, routes = recipe
     if routes is None and not is_approximate:
         return base
-    if routes is None and base in _TWINS:
-        return _TWINS[base]
+    if routes is None and base in TWINS:
+        return TWINS[base]
 
     # The name stays, since libraries find modules by the name of their class.
     members = {"__module__": base.__module__, "__doc__": base.__doc__, "_recipe": recipe}
@@ -114,23 +82,18 @@ def _build(recipe: Recipe) -> type:
     if twin is None:
         bases: tuple[type, ...] = (base,)
     else:  # Below a subclass, the twin is what its `super().forward` reaches.
-        bases = (twin, base) if twin is _TransposedLinear else (base, twin)
+        bases = (twin, base) if twin is TransposedLinear else (base, twin)
     cls: Any = type(base.__name__, bases, members)
     cls.__reduce_ex__ = _reduce
     if routes is not None:
-        cls.forward = _routed(cls.forward, routes)
+        cls.forward = _routed(registered or cls.forward, routes)
     return cls  # type: ignore[no-any-return]
 
 
 def _routed(inner: Callable[..., Any], routes: Routes) -> Callable[..., Any]:
-    def run(module: nn.Module, arguments: Any, keywords: Any) -> Any:
-        with Router(module, routes):
-            return inner(module, *arguments, **keywords)
-
     @functools.wraps(inner)
     def forward(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        # The router of a module further up has no say in this one's products.
-        return unintercepted(run, self, arguments, keywords)
+        return run_routed(inner, self, routes, (self, *arguments), keywords)
 
     return forward
 
@@ -141,4 +104,5 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 
 def _blank(recipe: Recipe) -> object:
-    return object.__new__(_build(recipe))
+    registration = registration_of(recipe.base)
+    return object.__new__(_build(recipe, registration and registration.forward))

@@ -4,25 +4,40 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from approx_linear.arithmetic import ArithmeticLike, resolve
 from approx_linear.arithmetic.spec import check_keywords
+from approx_linear.models import parents
 from approx_linear.models.assignment import Assignment, is_saved_assignment
-from approx_linear.models.batches import unwrap
+from approx_linear.models.batches import device_of, run_example, unwrap
+from approx_linear.models.checkpoints import follow_checkpoints
+from approx_linear.models.choices import Choices, choose, describe
 from approx_linear.models.classes import recipe_of
+from approx_linear.models.discovery import Discovery
+from approx_linear.models.listing import Kind, awaited, listing_of
 from approx_linear.models.norms import restore_behind
-from approx_linear.models.sites import Kind, Site, Survey, survey
-from approx_linear.models.surgery import Choice, assign
+from approx_linear.models.routing import route
+from approx_linear.models.sites import Site, Survey, Unseen, is_expected, products, survey
+from approx_linear.models.snapshot import atomically, evaluating
+from approx_linear.models.surgery import (
+    Choice,
+    add_children,
+    assign,
+    configured,
+    groups,
+    remove_children,
+)
+from approx_linear.nn import ApproxModule
 from approx_linear.nn.base import weight_rows
+from approx_linear.nn.observers import observe
 from approx_linear.nn.options import OPTIONS, without_weight_options
 from approx_linear.nn.state import LayerState
 
 Model = TypeVar("Model", bound=nn.Module)
-Choices: TypeAlias = ArithmeticLike | Mapping[str, ArithmeticLike | None] | None
 
 _UNCHANGED: Mapping[str, None] = MappingProxyType({})
 _NAMES_IN_WARNING = 5
@@ -31,96 +46,143 @@ _known_exact: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def convert(
-    model: Model, multiplier: Choices, *, attention: Choices = _UNCHANGED, **options: Any
+    model: Model,
+    multiplier: Choices,
+    *,
+    attention: Choices = _UNCHANGED,
+    matmul: Choices = _UNCHANGED,
+    example: Any = None,
+    **options: Any,
 ) -> Model:
     """Puts multipliers into the model's products, in place, and returns the model.
 
-    `multiplier` is for the linear and convolution layers, and `attention` for the two products of
-    each attention. Either is one multiplier or Arithmetic, None for float, or a mapping from globs
-    to those, in which the last match wins. A glob that names a module covers all that is inside it.
-    What is not named stays as it is, except that `convert(model, None)` returns all to float.
-    `multiplier` may also be the JSON of a saved `Assignment`, as a path or as loaded.
+    `multiplier` is for the products with a weight, `attention` for `qk` and `pv`, and `matmul` for
+    any other product of two activations. Each is one multiplier or Arithmetic, None for float, or a
+    mapping from globs to those, in which the last match wins. A glob that names a module covers all
+    that is inside it. What is not named stays as it is, except that `convert(model, None)` returns
+    all to float. `multiplier` may also be the JSON of a saved `Assignment`, as a path or as loaded.
+
+    `example` is the model's input, a tuple of its arguments or a dict of its keywords. The model
+    runs on it once, which shows the products in its own code. `calibrate` shows them too.
 
     The options are those of `ApproxLinear`, and go to every product that is given a multiplier,
-    but those of weights not to attention. Parameters, hooks and calibrated ranges stay, and so do a
-    layer's formats unless it is given an Arithmetic. So a second call only swaps multipliers. What
-    `recover` did for the products that it names is undone.
+    but those of weights not to the others. Parameters, hooks and calibrated ranges stay, and so do
+    a layer's formats unless it is given an Arithmetic. So a second call only swaps multipliers.
+    What `recover` did for the products that it names is undone.
     """
     root = unwrap(model)
+    check_keywords("convert", options, tuple(name for name in OPTIONS if name != "multiplier"))
     if multiplier is not None and is_saved_assignment(multiplier):
         multiplier = Assignment.load(multiplier)  # type: ignore[arg-type]
-    if multiplier is None and attention is _UNCHANGED:
-        attention = None
-    found = survey(root)
-    choices = _choose(found, multiplier, Kind.LAYER) | _choose(found, attention, Kind.ATTENTION)
-    unsupported = {s: choices.pop(s) for s in list(choices) if s.kind is Kind.UNSUPPORTED}
-    _check(choices, options)
+    if multiplier is None and attention is _UNCHANGED and matmul is _UNCHANGED:
+        attention = matmul = None
+    around = parents.attention_around(root)
+    with atomically(root, *around):
+        is_first = not products(root)
+        if example is not None:
+            _find_sites(root, example)
+        found = survey(root)
+        choices = choose(found, multiplier, Kind.LAYER)
+        choices |= choose(found, attention, Kind.ATTENTION) | choose(found, matmul, Kind.MATMUL)
+        unsupported = {s: choices.pop(s) for s in list(choices) if s.kind is Kind.UNSUPPORTED}
+        _check(choices, options)
 
-    is_first = all(site.layer is None for site in found.sites)
-    restore_behind(root, {site.layer for site in choices})
-    assign(root, found, choices, options)
-    left = [site for site, m in unsupported.items() if m is not None]
-    left = [site for site in left if is_first or site.owner not in _known_exact]
-    _known_exact.update(site.owner for site in unsupported)
-    if left:
-        warnings.warn(_describe_left(left), stacklevel=2)
-    elif is_first and not found.sites and multiplier is not None:
-        warnings.warn(f"{type(root).__name__} has no layer to convert", stacklevel=2)
+        restore_behind(root, {site.layer for site in choices})
+        assign(found, choices, options)
+        for module in around if isinstance(root, ApproxModule) else ():
+            parents.make_calling(module)
+        parents.mark_converted_alone(root)
+        _connect(root, found)
+
+        left = [site for site, m in unsupported.items() if m is not None]
+        left = [site for site in left if is_first or site.owner not in _known_exact]
+        is_empty = not found.sites and not any(map(is_expected, found.unseen))
+        if left:
+            warnings.warn(_describe_left(left), stacklevel=2)
+        elif is_first and is_empty and multiplier is not None:
+            warnings.warn(f"{type(root).__name__} has no layer to convert", stacklevel=2)
+        _known_exact.update(site.owner for site in unsupported)
     return model
 
 
-def _choose(found: Survey, assignment: Choices, kind: Kind) -> dict[Site, Choice]:
-    kinds = (kind, Kind.UNSUPPORTED) if kind is Kind.LAYER else (kind,)
-    if not isinstance(assignment, Mapping):
-        return dict.fromkeys([s for s in found.sites if s.kind in kinds], _resolve(assignment))
+def adopt_sites(
+    model: nn.Module, discovery: Discovery
+) -> dict[ApproxModule, tuple[nn.Module, str]]:
+    """Lists what a discovery saw, and gives each new site what earlier conversions meant for it.
 
-    choices: dict[Site, Choice] = {}
-    for pattern, choice in assignment.items():
-        if not isinstance(pattern, str):
-            raise TypeError(f"a key is a {type(pattern).__name__}; use names or globs like 'fc*'")
-        # Its full name reaches an attention product too, so one mapping can hold a whole model.
-        matches = [
-            site
-            for site in found.matching(pattern)
-            if site.kind in kinds or (site.kind is Kind.ATTENTION and pattern in site.names)
-        ]
-        if not matches:
-            raise ValueError(_describe_miss(found, pattern, kind))
-        if choice is not None and all(site.kind is Kind.UNSUPPORTED for site in matches):
-            raise ValueError(
-                f"{pattern!r} matches only {_describe(matches[0])}, which cannot be converted; "
-                "leave it out, or map it to None"
-            )
-        choices |= dict.fromkeys(matches, _resolve(choice))
-    return choices
+    Returns the owner and the key of the site behind each of the discovery's stand-ins.
+    """
+    known = {(site.owner, site.key) for site in survey(model).sites}
+    sites = discovery.settle()
+    found = survey(model)
+    for group in groups(found):
+        owner = group[0].owner
+        new = {site: _inherited(site) for site in group if (owner, site.key) not in known}
+        if any(new.values()) or any(site.layer is not None for site in group):
+            add_children(group)
+        for site, state in new.items():
+            if state is not None and site.layer is not None:
+                options = {name: state.option(name) for name in ("gradient", "range_momentum")}
+                site.layer.configure(
+                    multiplier=state.settings.arithmetic, kernel=state.settings.kernel, **options
+                )
+        if _is_refuted(group):
+            remove_children(group)
+    _connect(model, found)
+    return sites
 
 
-def _resolve(choice: ArithmeticLike | None) -> Choice:
-    return None if choice is None else resolve(choice)
+def _inherited(site: Site) -> LayerState | None:
+    """Until it was found, a call went through the layer of its weight, or the first qk or pv."""
+    owner, routes = site.owner, recipe_of(site.owner).routes
+    donor: nn.Module | None = owner if site.key.startswith("weight_product") else None
+    if site.kind is Kind.ATTENTION and routes is not None and routes.products:
+        donor = owner._modules.get(routes.products[site.role == "pv"])
+    return donor._approx if isinstance(donor, ApproxModule) else awaited(owner).get(site.kind.value)
+
+
+def _is_refuted(group: list[Site]) -> bool:
+    """Whether the code suggested attention in a module whose products all have other sites."""
+    owner = group[0].owner
+    kinds = {entry.kind for entry in listing_of(owner).calls.values()}
+    if group[0].role not in ("qk", "pv") or not listing_of(owner).has_run:
+        return False
+    is_left = Kind.MATMUL in kinds and Kind.MATMUL.value not in awaited(owner)
+    return Kind.ATTENTION not in kinds and not is_left
+
+
+def _find_sites(model: nn.Module, example: Any) -> None:
+    discovery, device = Discovery(model), device_of(model)
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    layers = observe(products(model).values(), lambda *_: None, in_float=True)
+    with torch.random.fork_rng(gpus), evaluating(model), layers, discovery.watching():
+        run_example(model, example)
+    adopt_sites(model, discovery)
+
+
+def _connect(model: nn.Module, found: Survey) -> None:
+    route(model, found)
+    follow_checkpoints(model)
+    parents.keep_unfused(model)
 
 
 def _check(choices: Mapping[Site, Choice], options: dict[str, Any]) -> None:
-    """Raises whatever the conversion would, before anything has changed."""
-    check_keywords("convert", options, tuple(name for name in OPTIONS if name != "multiplier"))
+    """Raises what the conversion would, with the name of the site."""
     for site, choice in choices.items():
-        if choice is None:
+        if choice is None or isinstance(site, Unseen):
             continue
         if isinstance(site.owner, LazyModuleMixin) and site.owner.has_uninitialized_params():
-            raise ValueError(f"{_describe(site)} is lazy; run the model once before converting it")
-        has_weight, layer = site.kind is Kind.LAYER, site.layer
-        own = {"multiplier": choice, **(options if has_weight else without_weight_options(options))}
+            raise ValueError(f"{describe(site)} is lazy; run the model once before converting it")
+        has_weight = site.kind is Kind.LAYER
         try:
-            if layer is None:
-                rows = weight_rows(site.owner) if has_weight else None
-                LayerState(1 if has_weight else 2).configured(own, rows)
+            if site.layer is None:
+                rows = weight_rows(site.owner) if has_weight and not site.key else None
+                configured(site.kind, None, choice, options, rows)
             else:
-                layer._configured(own)
+                own = options if site.layer.activations == 1 else without_weight_options(options)
+                site.layer._configured({"multiplier": choice, **own})
         except ValueError as error:
-            raise ValueError(f"in {_describe(site)}, {error}") from None
-
-
-def _describe(site: Site) -> str:
-    return f"{site.names[0] or 'the model'} ({recipe_of(site.owner).base.__name__})"
+            raise ValueError(f"in {describe(site)}, {error}") from None
 
 
 def listed(names: list[str]) -> str:
@@ -130,17 +192,8 @@ def listed(names: list[str]) -> str:
 
 
 def _describe_left(sites: list[Site]) -> str:
-    names = listed([_describe(site) for site in sites])
+    names = listed([describe(site) for site in sites])
     return (
         f"these layers multiply but cannot be converted, and stay exact: {names}. "
         "approx_linear.coverage counts their MACs; map them to None to silence this warning"
     )
-
-
-def _describe_miss(found: Survey, pattern: str, kind: Kind) -> str:
-    what = "linear or convolution layer" if kind is Kind.LAYER else "attention product"
-    if kind is Kind.LAYER and found.matching(pattern):
-        return f"{pattern!r} matches only attention products; put it in attention="
-    nearest = found.nearest(pattern, kind)
-    hint = f"the nearest names are {', '.join(map(repr, nearest))}" if nearest else "there is none"
-    return f"{pattern!r} matches no {what}; {hint}"

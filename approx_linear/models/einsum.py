@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
 
-def contract(
-    equation: str, a: Tensor, b: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor | None:
-    """`torch.einsum(equation, a, b)` through `matmul`, or None if it is no matrix product.
+class Indices(NamedTuple):
+    left: list[str]
+    right: list[str]
+    out: list[str]
+    batch: list[str]
+    rows: list[str]
+    columns: list[str]
+    summed: list[str]
+
+
+def parse(equation: str, a: Tensor, b: Tensor) -> Indices | None:
+    """The indices of `torch.einsum(equation, a, b)`, or None if it is no matrix product.
 
     That is so where nothing is summed, or an index is repeated or summed within one operand.
     """
@@ -32,9 +41,26 @@ def contract(
         return None
     if any(a.shape[left.index(i)] != b.shape[right.index(i)] for i in summed):
         return None
+    return Indices(left, right, out, batch, rows, columns, summed)
 
-    product = matmul(
-        _matrices(a, left, batch, rows, summed), _matrices(b, right, batch, summed, columns)
+
+def free_axes(indices: Indices) -> tuple[int | None, int | None]:
+    """Of each operand that is laid out as a batch of matrices, the axis that is not summed."""
+
+    def axis(own: list[str], free: list[str]) -> int | None:
+        is_plain = len(free) == 1 and len(indices.summed) == 1 and own[:-2] == indices.batch
+        return own.index(free[0]) - len(own) if is_plain else None
+
+    return axis(indices.left, indices.rows), axis(indices.right, indices.columns)
+
+
+def contract(
+    indices: Indices, a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """The einsum through `multiply(x, rows)`, which gives `x @ rows.mT`."""
+    left, right, out, batch, rows, columns, summed = indices
+    product = multiply(
+        _matrices(a, left, batch, rows, summed), _matrices(b, right, batch, columns, summed)
     )
     sizes = [a.shape[left.index(i)] for i in rows] + [b.shape[right.index(i)] for i in columns]
     order = batch + rows + columns

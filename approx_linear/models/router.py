@@ -1,174 +1,208 @@
-"""Redirects the products that a module computes by calling torch's functions.
+"""Sends the products that a module computes in its own code to their sites.
 
 A `Router` is active only while the forward of such a module runs.
 """
 
-import inspect
-import operator
-from collections.abc import Callable
-from functools import partial
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch._C._dynamo import eval_frame
 
-from approx_linear.functional.attention import attend
-from approx_linear.models.einsum import contract
+from approx_linear.arithmetic.tracing import run_while_tracing
+from approx_linear.models.listing import (
+    Kind,
+    awaited,
+    child_at,
+    experts_call,
+    listing_of,
+    weight_call,
+)
+from approx_linear.models.origins import LAYER, Origins, Source
+from approx_linear.models.places import current_place
+from approx_linear.models.redirect import Redirector, by_activations
+from approx_linear.models.roles import Roles
+from approx_linear.models.rules import MatrixProduct
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.intercept import Interceptor
+from approx_linear.nn.intercept import current_interceptor, unintercepted
+
+WARNED = "_approx_warned"
+"""The attribute in which a model's routed modules share the set of what has been said."""
+_REMEDY = "pass example= to approx_linear.convert, or calibrate on inputs that reach this call"
 
 
 class Routes(NamedTuple):
-    """Where a module's attention products go."""
+    """What a module's `Router` must know beside its `Listing`."""
 
     products: tuple[str, ...] = ()
-    """The names of the children that take the first and the second product, if any do."""
-    alternates: bool = False
-    """Whether calls take turns, since no softmax stands between the two products."""
+    """The names of its first `qk` and `pv`, if it has attention products."""
+    lacks_softmax: bool = False
+    follows_weights: bool = True
 
 
-class Router(Interceptor):
-    """The state of one forward call. Each handler returns None to leave a call to torch."""
+class Router(Redirector):
+    """The state of one forward call.
 
-    def __init__(self, module: nn.Module, routes: Routes) -> None:
-        super().__init__()
-        self.module = module
-        self.products = [getattr(module, name) for name in routes.products]
-        self.alternates = routes.alternates
-        self.is_second = False
+    A call that is not listed shows its role as it runs, but for `qk`, whose softmax is yet to come.
+    So a product that may be `qk` runs as that, and gives a warning if it turns out not to be.
+    """
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        handler = _HANDLERS.get(func)
-        if handler is not None and "out" not in kwargs and "out_dtype" not in kwargs:
-            out = handler(self, *args, **kwargs)
-            if out is not None:
-                return out
-        return func(*args, **kwargs)
+    def __init__(self, module: nn.Module, routes: Routes, outer: Origins | None) -> None:
+        self.module, self._routes = module, routes
+        self._calls = listing_of(module).calls
+        self._presumed: list[str] = []
+        self._below: set[nn.Module] | None = None
+        if routes.follows_weights:
+            self.origins = Origins() if outer is None else outer
+            self.origins.add(module)
+            if torch.compiler.is_dynamo_compiling():
+                _show_grouped_products()
 
-    def layer_of(self, weight: Tensor) -> ApproxModule | None:
-        """The layer below the module whose weight this is, or the module itself.
+    def place(self) -> str | None:
+        return current_place(self._holds)
 
-        The module's own weight is known by its shape: a subclass may standardise or mask it.
-        """
-        module = self.module
-        for layer in module.modules():
-            if isinstance(layer, ApproxModule) and layer._parameters.get("weight") is weight:
-                return layer
-        if isinstance(module, ApproxModule) and weight.shape == _weight_shape(module):
-            return module
+    def weight_site(self, source: Source, place: str) -> Any:
+        owner, name = source.owner, source.name
+        calls = listing_of(owner).calls
+        entry = calls.get(weight_call(name, place)) or calls.get(weight_call(name))
+        if entry is not None and entry.keys:
+            return child_at(owner, entry.keys[0])
+        if source.rank == LAYER:
+            return owner if isinstance(owner, ApproxModule) else None
+        return self._miss_weight(source)
+
+    def expert_sites(self, source: Source) -> Sequence[Any] | None:
+        entry = listing_of(source.owner).calls.get(experts_call(source.name))
+        if entry is None:
+            return self._miss_weight(source)
+        sites = [child_at(source.owner, key) for key in entry.keys]
+        return None if sites[0] is None else sites
+
+    def attention_sites(self, place: str) -> Sequence[Any] | None:
+        entry, children = self._calls.get(place), self.module._modules
+        keys = self._routes.products if entry is None else entry.keys
+        if keys and keys[0] in children and keys[1] in children:
+            return children[keys[0]], children[keys[1]]
+        if entry is None and Kind.ATTENTION.value in awaited(self.module):
+            self.warn(place, f"has attention at no known site, which stays exact; {_REMEDY}")
         return None
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
-        is_second = self.is_second
-        self.is_second = self.alternates and not is_second
-        out: Tensor = self.products[1 if is_second else 0](a, b)
+    def multiply_activations(self, product: Any, place: str, call: Callable[[], Tensor]) -> Tensor:
+        entry = self._calls.get(place)
+        if entry is not None:
+            site = self.module._modules.get(entry.keys[0])
+            out = None if site is None else by_activations(site, product, entry.is_swapped)
+            return call() if out is None else out
+
+        out = self._attend(product, place) if isinstance(product, MatrixProduct) else None
+        if out is not None:
+            return out
+        is_layer = isinstance(self.module, ApproxModule)
+        if self._routes.products or is_layer or Kind.MATMUL.value in awaited(self.module):
+            self.warn(place, f"has a product of unknown role, which stays exact; {_REMEDY}")
+        return call()
+
+    def meet_softmax(self) -> None:
+        if self.roles is None and self._routes.products and not self._calls:
+            self.roles = Roles()
+
+    def finish(self) -> None:
+        for call, place in enumerate(self._presumed):
+            if self.roles is not None and call not in self.roles.reached:
+                self.warn(place, f"ran a product as qk that reached no softmax; {_REMEDY}")
+
+    def warn(self, place: str, text: str) -> None:
+        text = f"{type(self.module).__name__} {text}"
+        if torch.compiler.is_dynamo_compiling():
+            _warn(text)
+            return
+        said, key = vars(self.module).setdefault(WARNED, set()), type(self.module).__name__
+        if key not in said:
+            said.add(key)
+            _warn(text)
+
+    def _holds(self, module: nn.Module) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return any(each is module for each in self.module.modules())
+        if self._below is None:
+            self._below = set(self.module.modules())
+        return module in self._below
+
+    def _attend(self, product: MatrixProduct, place: str) -> Tensor | None:
+        """The product as `pv` or `qk`, if it is or may be one."""
+        qk, pv = [self.module._modules.get(key) for key in self._routes.products] or (None, None)
+        if qk is None or pv is None:
+            return None
+        roles = self.roles = Roles() if self.roles is None else self.roles
+        first, second = (roles.are_probabilities(operand) for operand in product[:2])
+        if first or second:
+            return by_activations(pv, product, not first)
+        # An outer product, such as that of positions and frequencies, compares no vectors.
+        is_outer = product.free_axes[0] == -2 and product.first.shape[-1] == 1
+        if is_outer or self._routes.lacks_softmax or any(map(_is_parameter, product[:2])):
+            return None
+        out = by_activations(qk, product, False)
+        if out is not None:
+            roles.start(out, len(self._presumed))
+            self._presumed.append(place)
         return out
 
-    def takes(self, a: object, b: object) -> bool:
-        """Whether this is an attention product. A weight would not suit the operands' ranges."""
-        is_product = len(self.products) > 0 and _is_activation(a) and _is_activation(b)
-        return is_product and (torch.compiler.is_dynamo_compiling() or not self._is_in_child())
-
-    def _is_in_child(self) -> bool:
-        """Whether the call comes from code that `convert` never read, such as a child's hook."""
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code is not nn.Module._call_impl.__code__:
-            frame = frame.f_back
-        called = None if frame is None else frame.f_locals["self"]
-        return called is not self.module and any(called is m for m in self.module.modules())
+    def _miss_weight(self, source: Source) -> Any:
+        if Kind.LAYER.value in awaited(source.owner):
+            weight = f"{type(source.owner).__name__}.{source.name}"
+            self.warn("", f"multiplies by {weight} at no known site, and stays exact; {_REMEDY}")
 
 
-def _is_activation(operand: object) -> bool:
-    if not isinstance(operand, Tensor) or not operand.is_floating_point():
-        return False
-    return not isinstance(operand, nn.Parameter) and not isinstance(operand._base, nn.Parameter)
+def _is_parameter(operand: Tensor) -> bool:
+    return isinstance(operand, nn.Parameter) or isinstance(operand._base, nn.Parameter)
 
 
-def _is_transpose(view: Tensor, base: Tensor) -> bool:
-    is_matrix = view.dim() == 2 and base.dim() == 2
-    return is_matrix and view.mT.shape == base.shape and view.mT.stride() == base.stride()
+def run_routed(
+    forward: Callable[..., Any], module: nn.Module, routes: Routes, arguments: Any, keywords: Any
+) -> Any:
+    """Calls `forward`. The router of a module further up has no say in this one's products."""
+    outer: Any = current_interceptor()
+    if outer is not None and not isinstance(outer, Router):  # A discovery watches every module.
+        with outer.running(module):
+            return _call_routed(forward, module, None, arguments, keywords)
+    router = Router(module, routes, None if outer is None else outer.origins)
+    return unintercepted(_call_routed, forward, module, router, arguments, keywords)
 
 
-def _weight_shape(layer: nn.Module) -> tuple[int, ...] | None:
-    """Without reading the weight, which a parametrisation would compute again."""
-    if isinstance(layer, nn.Linear):
-        return layer.out_features, layer.in_features
-    if isinstance(layer, nn.Conv1d | nn.Conv2d):
-        return layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size
-    return None
+def _call_routed(
+    forward: Callable[..., Any],
+    module: nn.Module,
+    router: Router | None,
+    arguments: Any,
+    keywords: Any,
+) -> Any:
+    """`current_place` knows this frame by its name, and reads `module` from it."""
+    if router is None:
+        return forward(*arguments, **keywords)
+    with router:
+        out = forward(*arguments, **keywords)
+    router.finish()
+    return out
 
 
-def _linear(
-    router: Router, input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
-    layer = router.layer_of(weight)
-    return layer._linear(input, weight, bias) if isinstance(layer, nn.Linear) else None
+@run_while_tracing
+def _warn(text: str) -> bool:
+    warnings.warn(text, stacklevel=1)
+    return True
 
 
-def _conv(
-    axes: int, router: Router, input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any
-) -> Tensor | None:
-    layer = router.layer_of(weight)
-    return None if layer is None else layer._conv(axes, input, weight, *arguments, **keywords)
+@run_while_tracing
+def _show_grouped_products() -> bool:
+    """Dynamo shows a mode only the functions in this set, which lacks one that eager mode shows."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().add(torch._grouped_mm)
+    return True
 
 
-def _matmul(
-    router: Router, input: Tensor, other: Tensor | None = None, mat2: Tensor | None = None
-) -> Tensor | None:
-    other = mat2 if other is None else other
-    if not isinstance(other, Tensor):
-        return None
-    if isinstance(router.module, nn.Linear) and other.dim() == 2:
-        return _linear(router, input, other.mT)
-    weight = other._base
-    if isinstance(weight, nn.Parameter) and _is_transpose(other, weight):
-        return _linear(router, input, weight)
-    return router.product(input, other) if router.takes(input, other) else None
-
-
-def _add_matmul(
-    router: Router, input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
-) -> Tensor | None:
-    first, second = (*operands, *[named[key] for key in sorted(named)])[:2]
-    product = _matmul(router, first, second)
-    if product is None:
-        return None
-    product = product if alpha == 1 else product * alpha
-    # With a beta of 0, the input may be uninitialised memory.
-    return product if beta == 0 else torch.add(product, input.to(product.dtype), alpha=beta)
-
-
-def _einsum(router: Router, equation: object, *operands: Any) -> Tensor | None:
-    if len(operands) == 1 and isinstance(operands[0], list | tuple):
-        operands = tuple(operands[0])
-    if not isinstance(equation, str) or len(operands) != 2 or not router.takes(*operands):
-        return None
-    return contract(equation, operands[0], operands[1], router.product)
-
-
-def _attention(router: Router, *arguments: Any, **keywords: Any) -> Tensor | None:
-    if not router.products:
-        return None
-    return attend(router.products[0], router.products[1], *arguments, **keywords)[0]
-
-
-def _softmax(router: Router, *arguments: Any, **keywords: Any) -> None:
-    router.is_second = True
-
-
-_HANDLERS: dict[object, Callable[..., Tensor | None]] = {
-    F.linear: _linear,
-    F.conv1d: partial(_conv, 1),
-    F.conv2d: partial(_conv, 2),
-    F.scaled_dot_product_attention: _attention,
-    torch.einsum: _einsum,
-    **dict.fromkeys([torch.matmul, torch.mm, torch.bmm, torch.linalg.matmul], _matmul),
-    **dict.fromkeys([Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.__matmul__], _matmul),
-    operator.matmul: _matmul,  # How a strict export reports `@`.
-    **dict.fromkeys([torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm], _add_matmul),
-    **dict.fromkeys([torch.softmax, F.softmax, Tensor.softmax], _softmax),
-}
+# Dynamo inlines a routed forward whole. If it cannot, the forward runs in eager mode: compiled in
+# pieces, its calls would lose their places.
+_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+eval_frame.set_code_exec_strategy(run_routed.__code__, _SKIP)

@@ -1,42 +1,25 @@
 """The places in a model where a multiplier can go, and the globs that name them."""
 
 import difflib
-import enum
 import fnmatch
+import functools
 import re
 from dataclasses import dataclass, field
 
 from torch import fx, jit, nn
 
 from approx_linear.models.batches import unwrap
-from approx_linear.models.classes import recipe_of, twin_of
+from approx_linear.models.classes import recipe_of
+from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call
 from approx_linear.models.source import Calls, calls
-from approx_linear.nn import ApproxModule, ApproxMultiheadAttention
+from approx_linear.models.twins import product_keys, registration_of, twin_of
+from approx_linear.nn import ApproxModule
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-ATTENTION_PRODUCTS = ("qk", "pv")
-
-_UNSUPPORTED = (
-    nn.Bilinear,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.RNNBase,
-    nn.RNNCellBase,
-)
 # The implementations of attention in Hugging Face's models that call torch's own products.
 _PLAIN_ATTENTION = (None, "eager", "sdpa")
-_LAYER_ATTRIBUTES = frozenset(dir(ApproxModule)) - frozenset(dir(nn.Module))
-_ATTENTION_ATTRIBUTES = {*dir(ApproxMultiheadAttention)} - {*dir(nn.MultiheadAttention)}
-# Another child would change what these compute, or their class cannot be replaced.
-_SEALED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, fx.GraphModule, jit.ScriptModule)
-
-
-class Kind(enum.Enum):
-    LAYER = enum.auto()
-    ATTENTION = enum.auto()
-    UNSUPPORTED = enum.auto()
+_KEEPS_ITS_CLASS = (fx.GraphModule, jit.ScriptModule)
+# Another child would change what these compute.
+_SEALED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, *_KEEPS_ITS_CLASS)
 
 
 @dataclass(eq=False)
@@ -48,11 +31,25 @@ class Site:
     kind: Kind
     owner: nn.Module
     key: str = ""
+    role: str = ""
+    """That of an `Entry`, or "part" for one of the products of a layer that has several."""
 
     @property
     def layer(self) -> ApproxModule | None:
-        module = self.owner._modules.get(self.key) if self.key else self.owner
+        module = child_at(self.owner, self.key) if self.key else self.owner
         return module if isinstance(module, ApproxModule) else None
+
+
+@dataclass(eq=False)
+class Unseen(Site):
+    """Stands for all sites of one kind that a later run may show in `owner`."""
+
+    is_likely: bool = False
+    """Whether the code suggests that there are any."""
+
+    @property
+    def layer(self) -> None:
+        return None
 
 
 @dataclass
@@ -60,15 +57,17 @@ class Survey:
     """A model's sites, and what each of its modules computes in its own code."""
 
     sites: list[Site] = field(default_factory=list)
+    unseen: list[Unseen] = field(default_factory=list)
     calls: dict[nn.Module, Calls] = field(default_factory=dict)
     _by_name: dict[str, list[Site]] = field(default_factory=dict)
     """The sites at and below each name."""
 
-    def add(self, prefixes: list[str], kind: Kind, owner: nn.Module, key: str = "") -> None:
-        names = [".".join(filter(None, (prefix, key))) for prefix in prefixes]
-        site = Site(names, kind, owner, key)
-        self.sites.append(site)
-        for name in names:
+    def add(self, site: Site) -> None:
+        if isinstance(site, Unseen):
+            self.unseen.append(site)
+        else:
+            self.sites.append(site)
+        for name in site.names:
             parts = name.split(".")
             for count in range(1, len(parts) + 1):
                 self._by_name.setdefault(".".join(parts[:count]), []).append(site)
@@ -81,10 +80,18 @@ class Survey:
         return [site for name, sites in self._by_name.items() if matches(name) for site in sites]
 
     def nearest(self, pattern: str, kind: Kind) -> list[str]:
-        names = [n for n, sites in self._by_name.items() if any(s.kind is kind for s in sites)]
+        names = [
+            name
+            for name, sites in self._by_name.items()
+            if any(site.kind is kind and is_expected(site) for site in sites)
+        ]
         stem = pattern.strip("*.")
         containing = [name for name in names if stem in name]
         return containing[:3] or difflib.get_close_matches(stem, names, cutoff=0)
+
+
+def is_expected(site: Site) -> bool:
+    return not isinstance(site, Unseen) or site.is_likely
 
 
 def survey(model: nn.Module) -> Survey:
@@ -94,72 +101,163 @@ def survey(model: nn.Module) -> Survey:
 
     found = Survey()
     added: set[nn.Module | None] = set()  # Children that are sites of their parent.
+    lent: set[nn.Module] = set()  # Children whose parameters their parent may multiply by.
     for module, prefixes in names.items():
-        for kind, key in [] if module in added else _places(module, found.calls):
-            found.add(prefixes, kind, module, key)
-            added.add(module._modules.get(key))
-        own = found.calls.get(module)
-        if own is not None and own.weighted and not own.attention:
-            # As an output layer, `F.linear(x, self.embedding.weight)` has no layer to go through.
-            for child in module.children():
-                if isinstance(child, nn.Embedding):
-                    found.add(names[child], Kind.UNSUPPORTED, child)
+        if module in added or "parametrizations" in prefixes[0].split("."):
+            continue
+        for kind, key, role in _places(module, found.calls):
+            full = [".".join(filter(None, (prefix, key))) for prefix in prefixes]
+            found.add(Site(full, kind, module, key, role))
+            added.update((child_at(module, key), child_at(module, key.partition(".")[0])))
+        if (own := found.calls.get(module)) is not None:
+            lent.update(module.children() if own.weighted else ())
+            for kind, is_likely in _unseen(module, own, module in lent).items():
+                found.add(Unseen(prefixes, kind, module, is_likely=is_likely))
     return found
 
 
-def _places(module: nn.Module, known: dict[nn.Module, Calls]) -> list[tuple[Kind, str]]:
-    base, _, routes = recipe_of(module)
-    if isinstance(module, ApproxModule):
-        return [(Kind.LAYER if module.activations == 1 else Kind.ATTENTION, "")]
+def _places(module: nn.Module, known: dict[nn.Module, Calls]) -> list[tuple[Kind, str, str]]:
+    base = recipe_of(module).base
     twin = twin_of(base)
-    if isinstance(module, _UNSUPPORTED) or (twin is not None and _would_clash(module)):
-        return [(Kind.UNSUPPORTED, "")]
+    if twin is not None and _would_clash(module, twin):
+        return [(Kind.UNSUPPORTED, "", "")]
     own = calls(module, base)
-    if twin is ApproxMultiheadAttention:
-        if own.unsupported:  # A subclass whose forward would never call the projections.
-            return [(Kind.UNSUPPORTED, "")]
-        projections = [(Kind.LAYER, key) for key in PROJECTIONS]
-        return projections + [(Kind.ATTENTION, key) for key in ATTENTION_PRODUCTS]
+    if parts := product_keys(module):
+        if own.unsupported:  # A subclass whose forward would never call its products.
+            return [(Kind.UNSUPPORTED, "", "")]
+        kinds = {"qk": Kind.ATTENTION, "pv": Kind.ATTENTION}
+        return [(kinds.get(key, Kind.LAYER), key, "part") for key in parts] + _listed(module, own)
 
     known[module] = own
-    if twin is not None:
-        return [(Kind.LAYER, "")]
-    places = [(Kind.UNSUPPORTED, "")] if _leaves_products(module, own) else []
-    if own.attention and _takes_children(module):
-        free = [f"approx_{key}" if hasattr(module, key) else key for key in ATTENTION_PRODUCTS]
-        keys = routes.products if routes is not None and routes.products else free
-        places += [(Kind.ATTENTION, key) for key in keys]
-    return places
+    places = []
+    if isinstance(module, ApproxModule) or twin is not None:
+        has_weight = getattr(module, "activations", 1) == 1 or twin is not None
+        places.append((Kind.LAYER if has_weight else Kind.ATTENTION, "", ""))
+    elif _leaves_products(module, own):
+        places.append((Kind.UNSUPPORTED, "", ""))
+    return places + _listed(module, own)
 
 
-def _takes_children(module: nn.Module) -> bool:
-    return not isinstance(module, _SEALED) and "forward" not in vars(module)
+def _listed(module: nn.Module, own: Calls) -> list[tuple[Kind, str, str]]:
+    """The sites in children of the module that `convert` adds."""
+    listing, routes = listing_of(module), recipe_of(module).routes
+    roles: dict[str, tuple[Kind, str]] = {}
+    is_read = own.attention and not listing.has_run and twin_of(recipe_of(module).base) is None
+    entries = [*entries_of(module).values()]
+    has_attention = any(entry.kind is Kind.ATTENTION for entry in entries)
+    if (routes and routes.products) or (is_read and not has_attention and takes_children(module)):
+        entries.insert(0, Entry("attention", attention_keys(module)))
+    for entry in entries:
+        for index, key in enumerate(entry.keys):
+            roles[key] = (
+                entry.kind,
+                ("qk", "pv")[index] if entry.role == "attention" else entry.role,
+            )
+    if routes and routes.products:  # Of the first two, only those that it has.
+        absent = [key for key in routes.products if key not in module._modules]
+        listed = {key for entry in entries[1:] for key in entry.keys}
+        roles = {key: role for key, role in roles.items() if key in listed or key not in absent}
+    return [(kind, key, role) for key, (kind, role) in roles.items()]
+
+
+def entries_of(module: nn.Module) -> dict[str, Entry]:
+    """Those of its listing, and one for each weight that was registered with its class."""
+    registration = registration_of(recipe_of(module).base)
+    names = () if registration is None else registration.weights
+    for name in names:
+        if not hasattr(module, name):
+            raise ValueError(
+                f"{type(module).__name__} was registered with the weight {name!r}, which it "
+                f"lacks; name one of {list(module._parameters)}"
+            )
+    registered = {weight_call(name): Entry("weight", (weight_key(name),)) for name in names}
+    return registered | listing_of(module).calls
+
+
+def registered_keys(module: nn.Module) -> list[str]:
+    registration = registration_of(recipe_of(module).base)
+    return [] if registration is None else [weight_key(name) for name in registration.weights]
+
+
+def _unseen(module: nn.Module, own: Calls, is_lent: bool) -> dict[Kind, bool]:
+    """The kinds of site that a run may show, and whether the code suggests each."""
+    if not takes_children(module):
+        return {}
+    base, has_run = recipe_of(module).base, listing_of(module).has_run
+    is_layer = isinstance(module, ApproxModule) or twin_of(base) is not None
+    multiplies = (own.weighted or own.matmul) and not has_run
+    found = {}
+    names = [name for name, p in module._parameters.items() if p is not None]
+    names += list(module._modules.get("parametrizations") or ())
+    if is_layer:
+        names = [name for name in names if not name.startswith(("weight", "bias"))]
+    if names and (own.matmul or own.weighted or has_matrices(module)):
+        found[Kind.LAYER] = multiplies or is_lent
+    if own.is_users:
+        found[Kind.ATTENTION], found[Kind.MATMUL] = False, own.matmul and not has_run
+    return found
+
+
+def has_matrices(module: nn.Module) -> bool:
+    tensors = [p for p in module._parameters.values() if p is not None]
+    is_parametrised = "parametrizations" in module._modules
+    return is_parametrised or any(nn.parameter.is_lazy(p) or p.dim() > 1 for p in tensors)
+
+
+def attention_keys(module: nn.Module) -> tuple[str, ...]:
+    """The names of the module's first `qk` and `pv`."""
+    routes = recipe_of(module).routes
+    if routes is not None and routes.products:
+        return routes.products
+    return tuple(f"approx_{key}" if hasattr(module, key) else key for key in ("qk", "pv"))
+
+
+def weight_key(parameter: str) -> str:
+    return f"{parameter}_product"
+
+
+def can_be_routed(module: nn.Module) -> bool:
+    return not isinstance(module, _KEEPS_ITS_CLASS) and not product_keys(module)
+
+
+def takes_children(module: nn.Module) -> bool:
+    return not isinstance(module, _SEALED)
 
 
 def _leaves_products(module: nn.Module, own: Calls) -> bool:
     """Whether a module that is no layer multiplies in a way that no conversion reaches."""
-    weights = [name for name, p in module._parameters.items() if p is not None and p.dim() > 1]
-    if own.attention:  # Its other parameters tend to be tables of positions, which are added.
+    if own.attention:
         kernel = getattr(getattr(module, "config", None), "_attn_implementation", None)
-        projects = any(name.endswith("weight") or name in ("q", "k", "v") for name in weights)
-        return projects or kernel not in _PLAIN_ATTENTION or not _takes_children(module)
+        if kernel not in _PLAIN_ATTENTION or not takes_children(module):
+            return True
     multiplies = own.weighted or own.matmul or isinstance(module, jit.ScriptModule)
-    return own.unsupported or (multiplies and bool(weights))
+    is_packed = "_packed_params" in {*vars(module), *module._modules} or hasattr(
+        module, "_all_weight_values"
+    )  # torch's quantised layers.
+    is_sealed = multiplies and not takes_children(module) and has_matrices(module)
+    return own.unsupported or is_sealed or (is_packed and hasattr(module, "weight"))
 
 
-def _would_clash(module: nn.Module) -> bool:
+def _would_clash(module: nn.Module, twin: type) -> bool:
     """Whether the module has attributes that its twin would hide, or hides its twin's forward."""
-    if isinstance(module, ApproxMultiheadAttention):
+    if isinstance(module, twin):
         return False
     taken = {*vars(module), *module._parameters, *module._buffers, *module._modules}
-    if isinstance(module, nn.MultiheadAttention):
-        return bool(taken & {"forward", *_ATTENTION_ATTRIBUTES, *PROJECTIONS, *ATTENTION_PRODUCTS})
-    return "forward" in taken or bool(taken & _LAYER_ATTRIBUTES)
+    return bool(taken & {"forward", *product_keys(module), *_added_attributes(twin)})
+
+
+@functools.cache
+def _added_attributes(twin: type) -> set[str]:
+    original = next(cls for cls in twin.__mro__ if cls.__module__.startswith("torch."))
+    return {*dir(twin)} - {*dir(original)}
 
 
 def product_names(model: nn.Module, *, attention: bool = True) -> list[str]:
-    """The name of every product that `convert` can reach, converted or not, in module order."""
-    kinds = (Kind.LAYER, Kind.ATTENTION) if attention else (Kind.LAYER,)
+    """The name of every known site, converted or not, in module order.
+
+    Without `attention`, it leaves out all products of two activations.
+    """
+    kinds = (Kind.LAYER, Kind.ATTENTION, Kind.MATMUL) if attention else (Kind.LAYER,)
     return [site.names[0] for site in survey(unwrap(model)).sites if site.kind in kinds]
 
 

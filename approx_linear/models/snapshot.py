@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from approx_linear._interrupts import uninterrupted
+
 
 class Snapshot:
     """A model's classes, attributes, hooks, modes and buffers at one moment.
@@ -88,3 +90,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def atomically(*models: nn.Module) -> Iterator[None]:
+    """If the block raises or is interrupted, the models are put back as they were."""
+    snapshots = [Snapshot(model) for model in models]
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, SystemExit):
+        for snapshot in snapshots:
+            uninterrupted(snapshot.restore)
+        raise

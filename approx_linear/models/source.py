@@ -1,8 +1,8 @@
 """Finds the modules that multiply in their own code, by reading the bytecode of `forward`.
 
-`convert` has no input to run the model on, and attention products must exist before the first
-call, so that a checkpoint can load into them. A wrong guess never gives a wrong number: a module
-taken for multiplying runs a little slower, and one that is missed shows as exact in `coverage`.
+Without an example, that decides which modules are routed and which get `qk` and `pv`. It never
+decides which call is which: a module taken for multiplying runs a little slower, and one that is
+missed shows as exact in `coverage`.
 """
 
 import dis
@@ -10,17 +10,25 @@ import functools
 import inspect
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
 
-_MATMULS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"})
-_WEIGHTED = frozenset({"linear", "conv1d", "conv2d"})
-_UNSUPPORTED = frozenset(
-    {"multi_head_attention_forward", "bilinear", "conv3d"}
-    | {f"conv_transpose{axes}d" for axes in (1, 2, 3)}
-)
+from approx_linear.models.rules import TABLE, Rule
+from approx_linear.models.twins import registration_of
+
+
+def _names(is_chosen: Callable[[Rule], bool]) -> frozenset[str]:
+    functions = [function for rule in TABLE if is_chosen(rule) for function in rule.functions]
+    return frozenset(function.__name__.removeprefix("linalg_") for function in functions)
+
+
+# Too many things other than products go by these names.
+_MATMULS = _names(lambda rule: bool(rule.arrange) and not rule.takes_weight) - {"inner", "dot"}
+_WEIGHTED = _names(lambda rule: rule.takes_weight)
+_UNSUPPORTED = _names(lambda rule: rule.arrange is None)
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 _OPERAND_NAMES = (frozenset("qkv"), frozenset({"query", "key", "value"}))
 _OPAQUE_PACKAGES = frozenset({"torch", "numpy", "approx_linear", *sys.stdlib_module_names})
@@ -37,6 +45,8 @@ class Calls:
     attention: bool
     unsupported: bool
     """A function of torch's that multiplies, and that has no approximate form."""
+    is_users: bool
+    """Whether it has code from outside torch, in which a run may find what reading has missed."""
 
 
 def calls(module: nn.Module, cls: type) -> Calls:
@@ -44,7 +54,10 @@ def calls(module: nn.Module, cls: type) -> Calls:
     names: set[str] = set()
     seen: set[FunctionType] = set()
     has_qkv = False
+    registration = registration_of(cls)
     pending: list[object] = [getattr(cls, "forward", None)]
+    if registration is not None:
+        pending = [registration.forward]
     while pending:
         function = _as_function(pending.pop(), names)
         if function is None or function in seen:
@@ -59,12 +72,12 @@ def calls(module: nn.Module, cls: type) -> Calls:
         if "super" in code.names:
             pending += [vars(base).get(function.__name__) for base in cls.__mro__]
 
-    matmul = bool(names & _MATMULS) or _FUSED_ATTENTION in names
+    matmul = bool(names & _MATMULS)
     softmax = "softmax" in names or any(isinstance(c, nn.Softmax) for c in module.children())
     named = re.search("attention|attn", cls.__name__, re.IGNORECASE) is not None
     attention = _FUSED_ATTENTION in names or (matmul and (softmax or named or has_qkv))
     weighted = bool(names & _WEIGHTED) or (matmul and "weight" in names)
-    return Calls(matmul, weighted, softmax, attention, bool(names & _UNSUPPORTED))
+    return Calls(matmul, weighted, softmax, attention, bool(names & _UNSUPPORTED), bool(seen))
 
 
 def _as_function(value: object, names: set[str]) -> FunctionType | None:

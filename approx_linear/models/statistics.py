@@ -34,6 +34,10 @@ class Statistics:
                 bins = (part.view(torch.int32) >> 16) & (_BINS - 1)
                 self.counts = self.counts + bins.bincount(minlength=_BINS).to(self.counts.device)
 
+    def merge(self, other: "Statistics") -> None:
+        self.reach = torch.maximum(self.reach, other.reach)
+        self.counts = self.counts + other.counts
+
     def merge_ranks(self) -> None:
         dist.all_reduce(self.reach, dist.ReduceOp.MAX)
         if self.counts.numel():

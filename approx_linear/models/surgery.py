@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from torch import fx, jit, nn
+from torch import nn
 
 from approx_linear import multipliers
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import device_of
-from approx_linear.models.checkpoints import follow_checkpoints
-from approx_linear.models.classes import change_class, has_own_forward, recipe_of
+from approx_linear.models.classes import change_class, recipe_of
+from approx_linear.models.listing import Kind, awaited, set_awaited
 from approx_linear.models.router import Routes
-from approx_linear.models.sites import Site, Survey, products
+from approx_linear.models.sites import Site, Survey, attention_keys
+from approx_linear.models.twins import has_own_forward
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn import ApproxMatmul, ApproxModule, ApproxMultiheadAttention
 from approx_linear.nn.options import without_weight_options
+from approx_linear.nn.parameter import ApproxParameterProduct
+from approx_linear.nn.state import LayerState
 
 Choice: TypeAlias = Arithmetic | Multiplier | None
 
@@ -23,32 +26,46 @@ EXACT = multipliers.multiplier("exact")
 _LAYER_STATE = vars(ApproxMatmul()).keys() - vars(nn.Module()).keys()
 # Where a float module keeps the ranges of its products, by key, until they are converted again.
 _KEPT_RANGES = "_approx_kept_ranges"
-# The attribute that lets each of these take a fused path, which would skip its children.
-_FUSED_SWITCHES = {
-    nn.TransformerEncoder: "use_nested_tensor",
-    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
-}
-_KEPT_SWITCH = "_approx_kept_switch"
-_KEEPS_ITS_CLASS = (ApproxModule, fx.GraphModule, jit.ScriptModule)
 
 
-def assign(
-    model: nn.Module,
-    survey: Survey,
-    choices: Mapping[Site, Choice],
-    options: Mapping[str, Any],
-) -> None:
+def assign(survey: Survey, choices: Mapping[Site, Choice], options: Mapping[str, Any]) -> None:
     """Gives each site its multiplier, or returns it to float for None."""
-    groups: dict[nn.Module, list[Site]] = {}
+    for site in survey.sites:
+        if not site.key and site in choices:
+            _assign_layer(site.owner, choices[site], options)
+    for sites in groups(survey):
+        _assign_children(sites, choices, options)
+    states: dict[tuple[object, ...], LayerState] = {}
+    for site in survey.unseen:
+        if site not in choices:
+            continue
+        choice, old = choices[site], awaited(site.owner).get(site.kind.value)
+        key = (site.kind, old, id(choice))
+        if choice is not None and key not in states:
+            states[key] = configured(site.kind, old, choice, options, None)
+        set_awaited(site.owner, site.kind, states.get(key))
+
+
+def configured(
+    kind: Kind, old: LayerState | None, choice: Choice, options: Mapping[str, Any], rows: int | None
+) -> LayerState:
+    """The state that a site would get. It raises what converting the site would."""
+    has_weight = kind is Kind.LAYER
+    own = options if has_weight else without_weight_options(options)
+    state = LayerState(1 if has_weight else 2) if old is None else old
+    return state.configured({"multiplier": choice, **own}, rows)
+
+
+def groups(survey: Survey) -> list[list[Site]]:
+    """The children of which a module has all or none. The float ones among them are exact."""
+    found: dict[tuple[nn.Module, str], list[Site]] = {}
     for site in survey.sites:
         if site.key:
-            groups.setdefault(site.owner, []).append(site)
-        elif site in choices:
-            _assign_layer(site.owner, choices[site], options)
-    for owner, sites in groups.items():
-        _assign_children(owner, sites, survey, choices, options)
-    follow_checkpoints(model, _route(model, survey, in_attention=False, visited={}))
-    keep_unfused(model)
+            is_joint = site.role in ("part", "qk", "pv")
+            group = site.kind.value if site.role != "part" else ""
+            name = group if is_joint else site.key.partition(".")[0]
+            found.setdefault((site.owner, name), []).append(site)
+    return list(found.values())
 
 
 def _assign_layer(module: Any, multiplier: Choice, options: Mapping[str, Any]) -> None:
@@ -65,14 +82,14 @@ def _assign_layer(module: Any, multiplier: Choice, options: Mapping[str, Any]) -
 
 def _make_layer(module: Any) -> None:
     routes = Routes() if has_own_forward(recipe_of(module).base) else None
-    change_class(module, is_approximate=True, routes=routes)
+    change_class(module, is_approximate=True, routes=recipe_of(module).routes or routes)
     module._init_approx()
-    module.ranges = vars(module).pop(_KEPT_RANGES, {}).get("")
+    module.ranges = _take_ranges(module, "")
 
 
 def _make_float(layer: ApproxModule) -> None:
     _keep_ranges(layer, {"": layer})
-    change_class(layer, is_approximate=False, routes=None)
+    change_class(layer, is_approximate=False)
     del layer._ranges
     for name in _LAYER_STATE:
         del vars(layer)[name]
@@ -80,31 +97,33 @@ def _make_float(layer: ApproxModule) -> None:
 
 def _keep_ranges(owner: nn.Module, layers: Mapping[str, Any]) -> None:
     if kept := {key: layer.ranges for key, layer in layers.items() if layer.ranges is not None}:
+        vars(owner)[_KEPT_RANGES] = vars(owner).get(_KEPT_RANGES, {}) | kept
+
+
+def _take_ranges(owner: nn.Module, key: str) -> Any:
+    kept = dict(vars(owner).pop(_KEPT_RANGES, {}))
+    ranges = kept.pop(key, None)
+    if kept:
         vars(owner)[_KEPT_RANGES] = kept
+    return ranges
 
 
 def _assign_children(
-    owner: Any,
-    sites: list[Site],
-    survey: Survey,
-    choices: Mapping[Site, Choice],
-    options: Mapping[str, Any],
+    sites: list[Site], choices: Mapping[Site, Choice], options: Mapping[str, Any]
 ) -> None:
-    """An attention module has all of its products or none. The float ones among them are exact."""
-    keys = [site.key for site in sites]
+    owner = sites[0].owner
     is_needed = any(choices.get(site) is not None for site in sites) or (
-        isinstance(owner, nn.MultiheadAttention) and is_approximate(owner.out_proj)
+        sites[0].role == "part" and is_approximate(owner._modules.get("out_proj"))
     )
-    if sites[0].layer is None:
-        if not is_needed:
-            return
-        _add_children(owner, keys, survey)
+    if not is_needed and all(site.layer is None for site in sites):
+        return
+    add_children(sites)
     for site in sites:
         if site in choices:
             _assign_layer(site.layer, choices[site], options)
     was_reset = not is_needed and any(site in choices for site in sites)
     if was_reset and not any(is_approximate(site.layer) for site in sites):
-        _remove_children(owner, keys)
+        remove_children(sites)
 
 
 def is_approximate(layer: nn.Module | None) -> bool:
@@ -112,77 +131,59 @@ def is_approximate(layer: nn.Module | None) -> bool:
     return isinstance(layer, ApproxModule) and not layer._is_exact()
 
 
-def _add_children(owner: Any, keys: list[str], survey: Survey) -> None:
-    if issubclass(type(owner), nn.MultiheadAttention):
-        out_proj_is_float = not isinstance(owner.out_proj, ApproxModule)
-        if out_proj_is_float:  # Left to the parent, it would lose its class.
-            _make_layer(owner.out_proj)
-        change_class(owner, is_approximate=True)
-        owner._init_approx()
-        if out_proj_is_float:
-            _make_float(owner.out_proj)
-    else:
-        for key, role in zip(keys, ("qk", "pv"), strict=True):
-            layer = ApproxMatmul(role=role)
-            owner.add_module(key, layer.to(device_of(owner)).train(owner.training))
-        change_class(owner, routes=Routes(tuple(keys), not survey.calls[owner].softmax))
-    for key, ranges in vars(owner).pop(_KEPT_RANGES, {}).items():
-        getattr(owner, key).ranges = ranges
+def add_children(sites: list[Site]) -> None:
+    """Gives the owner of a group an exact layer for each site that has none."""
+    owner: Any = sites[0].owner
+    missing = [site for site in sites if site.layer is None]
+    if missing and sites[0].role == "part":
+        _add_parts(owner)
+    elif missing:
+        if sites[0].kind is Kind.ATTENTION:
+            routes = recipe_of(owner).routes or Routes()
+            change_class(owner, routes=routes._replace(products=attention_keys(owner)))
+        for site in missing:
+            _add_child(site)
+    for site in missing:
+        layer: Any = site.layer
+        layer.ranges = _take_ranges(owner, site.key)
 
 
-def _remove_children(owner: nn.Module, keys: list[str]) -> None:
-    if isinstance(owner, ApproxMultiheadAttention):
-        if not recipe_of(owner).is_approximate:  # A class of the user's, with no float form.
-            return
+def _add_parts(owner: Any) -> None:
+    out_proj = getattr(owner, "out_proj", None)
+    is_float = isinstance(owner, nn.MultiheadAttention) and not isinstance(out_proj, ApproxModule)
+    if is_float:  # Left to the parent, it would lose its class.
+        _make_layer(out_proj)
+    change_class(owner, is_approximate=True)
+    owner._init_approx()
+    if is_float:
+        _make_float(owner.out_proj)
+
+
+def _add_child(site: Site) -> None:
+    owner, (first, _, rest) = site.owner, site.key.partition(".")
+    layer: ApproxModule = (
+        ApproxParameterProduct()
+        if site.kind is Kind.LAYER
+        else ApproxMatmul(role=site.role if site.kind is Kind.ATTENTION else None)
+    )
+    layer.to(device_of(owner)).train(owner.training)
+    if rest and first not in owner._modules:
+        owner.add_module(first, nn.ModuleList().train(owner.training))
+    (owner.get_submodule(first) if rest else owner).add_module(rest or first, layer)
+
+
+def remove_children(sites: list[Site]) -> None:
+    owner = sites[0].owner
+    if sites[0].role == "part" and not recipe_of(owner).is_approximate:
+        return  # A class of the user's, with no float form.
+    _keep_ranges(owner, {site.key: site.layer for site in sites if site.layer is not None})
+    for site in sites:
+        owner._modules.pop(site.key.partition(".")[0], None)
+    routes = recipe_of(owner).routes
+    if sites[0].role == "part":
         for number, hook in list(owner._forward_pre_hooks.items()):
             if getattr(hook, "__module__", None) == ApproxMultiheadAttention.__module__:
                 del owner._forward_pre_hooks[number]
-    _keep_ranges(owner, {key: owner._modules.pop(key) for key in keys})
-    change_class(owner, is_approximate=False, routes=None)
-
-
-def _route(
-    module: nn.Module, survey: Survey, in_attention: bool, visited: dict[nn.Module, bool]
-) -> bool:
-    """Makes every module reach the layers below it, and tells whether there are any."""
-    if module in visited:
-        return visited[module]
-    routes = recipe_of(module).routes
-    is_attention = routes is not None and bool(routes.products)
-    below = [_route(c, survey, in_attention or is_attention, visited) for c in module.children()]
-    has_layers = visited[module] = isinstance(module, ApproxModule) or any(below)
-
-    own = survey.calls.get(module)
-    if own is not None and not is_attention and not isinstance(module, _KEEPS_ITS_CLASS):
-        # An empty route keeps a module's matrix products from an attention module around it.
-        is_routed = (own.weighted and has_layers) or (own.matmul and in_attention)
-        change_class(module, routes=Routes() if is_routed else None)
-    return has_layers
-
-
-def converted_layers(model: nn.Module) -> dict[str, ApproxModule]:
-    """The model's products by name, made sure to run even if they were put in by hand."""
-    layers = products(model)
-    if not layers:
-        raise ValueError(
-            f"this {type(model).__name__} has no converted layer; call approx_linear.convert first"
-        )
-    keep_unfused(model)
-    return layers
-
-
-def keep_unfused(model: nn.Module) -> None:
-    """Turns torch's fused paths off around approximate layers, and back on where none is left."""
-    for module in model.modules():
-        for cls, switch in _FUSED_SWITCHES.items():
-            if isinstance(module, cls):
-                has_layers = any(isinstance(m, ApproxModule) for m in module.modules())
-                _allow_fusing(module, switch, not has_layers)
-
-
-def _allow_fusing(module: nn.Module, switch: str, is_allowed: bool) -> None:
-    state = vars(module)
-    if is_allowed and _KEPT_SWITCH in state:
-        state[switch] = state.pop(_KEPT_SWITCH)
-    elif not is_allowed and state.get(switch):
-        state[_KEPT_SWITCH], state[switch] = state[switch], False
+        change_class(owner, is_approximate=False)
+    elif routes is not None and not any(key in owner._modules for key in routes.products):
+        change_class(owner, routes=routes._replace(products=()))

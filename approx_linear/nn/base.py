@@ -26,7 +26,7 @@ from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
 from approx_linear.nn.frozen import Held, RangeScales, Replay, freeze_weight, suits
-from approx_linear.nn.intercept import is_intercepted, unintercepted
+from approx_linear.nn.intercept import current_interceptor, unintercepted
 from approx_linear.nn.observers import Observation, Observer
 from approx_linear.nn.options import OPTIONS, Configurable
 from approx_linear.nn.ranges import check_ranges, scales_of_ranges, uses_ranges
@@ -190,8 +190,10 @@ class ApproxModule(Configurable, nn.Module):
         self, contraction: Contraction, weight: Tensor | None, held: Held | None = None
     ) -> Tensor:
         """Every product of every layer passes through here. `weight` is as the caller had it."""
-        if is_intercepted():
-            return unintercepted(self._contract, contraction, weight, held)
+        if (mode := current_interceptor()) is not None:
+            result = unintercepted(self._contract, contraction, weight, held)
+            mode.carry(contraction.x, result)
+            return result
         state, observers = self._approx, self._observers
         values, _, bias, window, restore = contraction
         is_plain = not (observers or torch.is_grad_enabled() or _is_traced())

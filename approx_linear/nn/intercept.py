@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
@@ -11,6 +12,15 @@ T = TypeVar("T")
 
 class Interceptor(TorchFunctionMode):
     """A mode that `unintercepted` lifts."""
+
+    def carry(self, input: Tensor, output: Tensor) -> None:
+        """Tells it of a layer's product, which it has not seen."""
+
+
+def current_interceptor() -> Interceptor | None:
+    depth = torch._C._len_torch_function_stack()
+    mode = torch._C._get_function_stack_at(depth - 1) if depth else None
+    return mode if isinstance(mode, Interceptor) else None
 
 
 def is_intercepted() -> bool:

@@ -1,5 +1,6 @@
 """The product of two activations as a layer, which gives its ranges a place."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from approx_linear.functional.matmul import arrange_matmul
 from approx_linear.functional.site import Site
 from approx_linear.nn.base import ApproxModule
 from approx_linear.nn.intercept import unintercepted
+from approx_linear.nn.state import LayerState
 
 _ROLES = ("qk", "pv", None)
 
@@ -36,6 +38,16 @@ class ApproxMatmul(ApproxModule):
         if self.role == "pv":
             return unintercepted(self._weigh, input, other)
         return self._contract(arrange_matmul(input, other), None)
+
+    def _configured(self, options: dict[str, Any]) -> LayerState:
+        state = super()._configured(options)
+        if options.get("per_channel") and not state.option("per_channel"):
+            warnings.warn(
+                "per_channel has no effect on a product of two activations; pass per_token=True to "
+                "give each row and each column a scale",
+                stacklevel=2,
+            )
+        return state
 
     def _weigh(self, input: Tensor, other: Tensor) -> Tensor:
         x, w, _, _, restore = arrange_matmul(input, other)
