@@ -20,7 +20,7 @@ def vision(path, *arguments, shape=(2, 3, 32, 32), **keywords):
 
 
 def timm(name, **keywords):
-    model = pytest.importorskip("timm").create_model(name, num_classes=16, **keywords)
+    model = pytest.importorskip("timm").create_model(name, num_classes=0, **keywords)
     return model, {"x": torch.randn(2, 3, 32, 32)}
 
 
