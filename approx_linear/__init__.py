@@ -8,7 +8,7 @@ from approx_linear.analysis.recovery import Recovery, recover
 from approx_linear.analysis.synthesis import Cost, synthesize
 from approx_linear.analysis.vectors import export_vectors
 from approx_linear.analysis.workloads import Workload, workload
-from approx_linear.arithmetic import Arithmetic, Format
+from approx_linear.arithmetic import Accumulator, Adder, Arithmetic, Format, load_adder
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
 from approx_linear.models import Assignment, calibrate, convert, freeze, register
@@ -38,6 +38,8 @@ from approx_linear.tflite import load_tflite
 from approx_linear import _legacy  # noqa: F401  Last, since it points into the whole package.
 
 __all__ = [
+    "Accumulator",
+    "Adder",
     "ApproxBilinear",
     "ApproxConv1d",
     "ApproxConv2d",
@@ -76,6 +78,7 @@ __all__ = [
     "functional",
     "kernels",
     "load",
+    "load_adder",
     "load_tflite",
     "multiplier",
     "recover",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, quantizer
+from approx_linear.arithmetic import Arithmetic, ArithmeticLike, Format, quantizer, sums
 from approx_linear.arithmetic.quantizer import Quantized
 from approx_linear.arithmetic.quantizer import find_ranges as ranges
 
@@ -47,12 +47,13 @@ def quantize(
 
 def int_linear(x: Tensor, w: Tensor, multiplier: ArithmeticLike) -> Tensor:
     """The int64 sums of x[..., M, K] by w[..., N, K]."""
-    m = Arithmetic(multiplier).effective_multiplier
+    arithmetic = Arithmetic(multiplier)
     if x.dim() == 1:
-        return int_linear(x[None], w, m)[..., 0, :]
+        return int_linear(x[None], w, arithmetic)[..., 0, :]
+    m = arithmetic.effective_multiplier
     rows = max(1, _PRODUCTS_AT_ONCE // max(1, w.numel() * x.shape[:-2].numel()))
     parts = (m(part[..., None, :], w[..., None, :, :]) for part in x.split(rows, dim=-2))
-    return torch.cat([products.sum(-1) for products in parts], dim=-2)
+    return torch.cat([_sum(products, arithmetic) for products in parts], dim=-2)
 
 
 def linear(
@@ -146,7 +147,7 @@ def conv_transpose(
             pixels, taps = torch.tensor(pairs, dtype=torch.int64, device=x.device).view(-1, 2).T
             x, w = x.index_select(dim, pixels), w.index_select(dim, taps)
         rows = _Rows(x.flatten(1), by_image), _Rows(w.flatten(1), by_filter)
-        outs.append(_by_groups(*rows, bias, groups, arithmetic))
+        outs.append(_by_groups(*rows, bias, groups, w.shape[2:].numel(), arithmetic))
     return torch.unflatten(torch.stack(outs, dim=-1), -1, [len(axis) for axis in by_axis])
 
 
@@ -212,7 +213,7 @@ def weigh(
     m, formats = arithmetic.effective_multiplier, arithmetic.formats
     p, value, is_kept = p.float(), value.float(), (p != 0)[..., None]
     if formats is None:
-        return m(p[..., None], value[..., None, :, :]).where(is_kept, 0).sum(-2)
+        return _sum(m(p[..., None], value[..., None, :, :]).where(is_kept, 0).mT, arithmetic)
 
     p_range, v_range = (None, None) if ranges is None else ranges
     v_scale, v_zero = _scales(arithmetic, 1, value, value.dim() - 1, v_range)
@@ -224,9 +225,10 @@ def weigh(
     a = quantizer.encode(folded, p_scale, p_zero, formats[0].limits).codes.long()[..., None]
     b = quantizer.encode(value, v_scale, v_zero, formats[1].limits).codes.long()[..., None, :, :]
     a_zero, b_zero = p_zero.long()[..., None], v_zero.long()[..., None, :, :]
-    terms = m(a, b) - b_zero * a - a_zero * b + a_zero * b_zero
+    raw = _sum(m(a, b).where(is_kept, 0).mT, arithmetic)
+    terms = a_zero * b_zero - b_zero * a - a_zero * b
     is_finite = p.isfinite()[..., None] & value.isfinite().all(-1)[..., None, :, None]
-    out = p_scale * out_scale * terms.where(is_kept, 0).sum(-2).float()
+    out = p_scale * out_scale * sums.with_overflows(raw + terms.where(is_kept, 0).sum(-2), raw)
     return out.where((is_finite | ~is_kept).all(-2), torch.nan)
 
 
@@ -251,7 +253,8 @@ def _convolve(
     by_image = tuple(s[:, None] for s in _scales(arithmetic, 0, input.flatten(1), 1, input_range))
     x = _Rows(patches.flatten(1, axes), by_image)
     w = _Rows(weight.flatten(1), _scales(arithmetic, 1, weight.flatten(1), 1, weight_range))
-    return torch.unflatten(_by_groups(x, w, bias, groups, arithmetic).mT, -1, patches.shape[1:-1])
+    out = _by_groups(x, w, bias, groups, weight.shape[2:].numel(), arithmetic)
+    return torch.unflatten(out.mT, -1, patches.shape[1:-1])
 
 
 def _reaching(
@@ -267,14 +270,17 @@ def _reaching(
 
 
 def _by_groups(
-    x: _Rows, w: _Rows, bias: Tensor | None, groups: int, arithmetic: Arithmetic
+    x: _Rows, w: _Rows, bias: Tensor | None, groups: int, taps: int, arithmetic: Arithmetic
 ) -> Tensor:
     """Each group of w's rows takes its own share of x's columns."""
     outs, rows = [], torch.arange(len(w.values)).chunk(groups)
     for columns, own in zip(x.values.tensor_split(groups, dim=-1), rows, strict=True):
         filters = _Rows(w.values[own], tuple(s[own] for s in w.scales))
         own_bias = None if bias is None else bias[own]
-        outs.append(_contract(_Rows(columns, x.scales), filters, own_bias, arithmetic))
+        operands = (
+            _in_order(each, taps, arithmetic) for each in (_Rows(columns, x.scales), filters)
+        )
+        outs.append(_contract(next(operands), next(operands), own_bias, arithmetic))
     return torch.cat(outs, dim=-1)
 
 
@@ -293,21 +299,44 @@ def _scales(
     return tuple(s.reshape(*rows, 1) for s in by_row)
 
 
+def _sum(products: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """Along the last dimension, through the accumulator."""
+    found = sums.accumulate(
+        products, arithmetic.accumulator, arithmetic.effective_multiplier.signed
+    )
+    return found if products.is_floating_point() else sums.as_integers(found)
+
+
+def _in_order(rows: _Rows, taps: int, arithmetic: Arithmetic) -> _Rows:
+    """Rows of (channel, tap), in the order in which the accumulator takes them."""
+    if (
+        arithmetic.accumulator is None
+        or arithmetic.accumulator.order != "channels_last"
+        or not taps
+    ):
+        return rows
+    return rows._replace(values=torch.unflatten(rows.values, -1, (-1, taps)).mT.flatten(-2))
+
+
 def _contract(x: _Rows, w: _Rows, bias: Tensor | None, arithmetic: Arithmetic) -> Tensor:
     m, formats = arithmetic.effective_multiplier, arithmetic.formats
     if formats is None:
         dtype = torch.promote_types(x.values.dtype, torch.float32)
-        out = m(x.values.to(dtype)[..., None, :], w.values.to(dtype)[..., None, :, :]).sum(-1)
+        dtype = dtype if arithmetic._modelled is None else torch.float32
+        products = m(x.values.to(dtype)[..., None, :], w.values.to(dtype)[..., None, :, :])
+        out = _sum(products, arithmetic)
     else:
         p = quantizer.encode(x.values, x.scales[0], x.scales[1], formats[0].limits)
         q = quantizer.encode(w.values, w.scales[0], w.scales[1], formats[1].limits)
         x_zero, w_zero = p.zero_point.long(), q.zero_point.long().mT
+        raw = int_linear(p.codes, q.codes, arithmetic)
         bracket = (
-            int_linear(p.codes, q.codes, m)
+            raw
             - w_zero * p.codes.sum(-1, keepdim=True)
             - x_zero * q.codes.sum(-1, keepdim=True).mT
             + p.codes.shape[-1] * x_zero * w_zero
         )
         x_finite, w_finite = (rows.values.isfinite().all(-1, keepdim=True) for rows in (x, w))
-        out = (p.scale * q.scale.mT * bracket.float()).where(x_finite & w_finite.mT, torch.nan)
+        out = p.scale * q.scale.mT * sums.with_overflows(bracket, raw)
+        out = out.where(x_finite & w_finite.mT, torch.nan)
     return (out if bias is None else out + bias.to(out.dtype)).to(x.values.dtype)

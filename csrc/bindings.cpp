@@ -25,7 +25,8 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
   const std::string contraction =
       "Tensor x, Tensor? x_scale, Tensor? x_zero_point, str x_format, "
       "Tensor w, Tensor? w_scale, Tensor? w_zero_point, str w_format, "
-      "Tensor? bias, Tensor data, str spec, int kernel, ScalarType dtype";
+      "Tensor? bias, Tensor data, str spec, int kernel, str accumulator, Tensor? adder, "
+      "ScalarType dtype";
   const std::string window =
       "int[] stride, int[] dilation, int[] padding_before, int[] padding_after, int groups, "
       "bool channels_last";
@@ -96,6 +97,11 @@ void bind_compiled(py::module_& module) {
   module.def("load_compiled_cpu", &cpu::load_compiled);
 #ifdef APPROX_LINEAR_WITH_CUDA
   module.def("load_compiled_cuda", &cuda::load_compiled);
+  module.def("load_ordered_cuda",
+             [](const Spec& spec, const std::string& accumulator, const std::string& image,
+                const std::vector<std::string>& names) {
+               cuda::load_ordered(spec, accumulator_from_text(accumulator), image, names);
+             });
 #endif
 }
 

@@ -7,7 +7,16 @@ import pytest
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 # A folder includes from itself and from lower levels. The two devices never include each other.
-LEVELS = {"ops": 5, "plan": 4, "cuda": 3, "cpu": 3, "multiplier": 2, "factor": 1, "core": 0}
+LEVELS = {
+    "ops": 6,
+    "plan": 5,
+    "cuda": 4,
+    "cpu": 4,
+    "accumulator": 3,
+    "multiplier": 2,
+    "factor": 1,
+    "core": 0,
+}
 
 
 def test_every_folder_has_a_level():

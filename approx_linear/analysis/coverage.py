@@ -25,7 +25,8 @@ from approx_linear.models.surgery import EXACT, is_approximate
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 
-_SPEC = 10  # The place of the multiplier's spec among the arguments of the native operators.
+# The places of the multiplier's spec and the accumulator among the native operators' arguments.
+_SPEC, _ACCUMULATOR = 10, 12
 # Of torch's operators that have no formula, those with such a name multiply.
 _MULTIPLIES = re.compile(
     r"mm|matmul|conv(?!ert)|(?<![a-z])linear|attention|transformer|rnn|lstm|gru|dist|fft|ormqr"
@@ -154,7 +155,7 @@ class _Counter(TorchDispatchMode):
         multiplier = kernel = None
         if name.startswith("approx_linear::"):
             kernel = None if out.is_meta else _C.last_choice().plan.kernel
-            is_exact = args[_SPEC] == _C.EXACT_SPEC
+            is_exact = args[_SPEC] == _C.EXACT_SPEC and not args[_ACCUMULATOR]
             multiplier = None if is_exact else "(functional)"
         self._add(self._running[-1], FORMULAS[name](args, out), multiplier, kernel)
         return out

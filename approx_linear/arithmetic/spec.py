@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from approx_linear import multipliers
 from approx_linear.arithmetic import tracing
+from approx_linear.arithmetic.accumulator import Accumulator
+from approx_linear.arithmetic.adder import accumulator_from_state, accumulator_of
 from approx_linear.arithmetic.format import AUTO, Format, check_pickle_version, format_of
 from approx_linear.formats.codes import code_range
 from approx_linear.multipliers import Multiplier, MultiplierLike
@@ -23,22 +25,22 @@ _NEXT_FIELD = re.compile(r";(?=\s*\w+\s*(?:[=:;]|$))")
 _SPELLINGS = {"per_token": ("input_format", "tensor"), "per_channel": ("weight_format", "row")}
 
 
-def _kind(kind: type, read: Callable[[Any], Any]) -> dict[str, Any]:
-    """The metadata of a field that may be left out. `read` takes a `kind` or its text.
+def _kind(restore: Callable[..., Any], read: Callable[[Any], Any]) -> dict[str, Any]:
+    """The metadata of a field that may be left out. `read` takes a value or its text.
 
     That is all it takes to make it a keyword and an attribute of every layer, part of the text, and
-    part of what is stored. A `kind` prints as its text, and `kind(text, **tensors)` undoes its
+    part of what is stored. A value prints as its text, and `restore(text, **tensors)` undoes its
     `_to_state()`.
     """
-    return {"kind": kind, "read": read}
+    return {"restore": restore, "read": read}
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Arithmetic:
-    """A multiplier with the formats of its operands. It is taken wherever a multiplier is.
+    """A multiplier with its operands' formats and its accumulator, taken wherever a multiplier is.
 
         Arithmetic("drum:k=4", input_format="uint7", weight_format="int4:per=row")
-        Arithmetic("drum:k=4; weight_format=int4")  # The text that it prints as.
+        Arithmetic("drum:k=4; accumulator=wrap:bits=20")  # The text that it prints as.
 
     A format that is left out follows the multiplier, and a narrower one runs in the circuit's low
     bits. With both formats given, "exact" is the exact product of the codes. `per_token` and
@@ -48,11 +50,15 @@ class Arithmetic:
     multiplier: Multiplier
     input_format: Format | None = field(default=None, metadata=_kind(Format, format_of))
     weight_format: Format | None = field(default=None, metadata=_kind(Format, format_of))
+    accumulator: Accumulator | None = field(
+        default=None, metadata=_kind(accumulator_from_state, accumulator_of)
+    )
 
     if TYPE_CHECKING:  # What `_build` derives from the fields.
         _effective: Multiplier = field(init=False)
         _formats: tuple[Format, Format] | None = field(init=False)
         _text: str = field(init=False)
+        _modelled: Accumulator | None = field(init=False)
 
     def __init__(self, multiplier: "ArithmeticLike" = "exact", **fields: Any) -> None:
         self._build(multiplier, None, fields)
@@ -114,6 +120,10 @@ class Arithmetic:
             if keyword in changes or name in changes:
                 values[name] = _with_per(keyword, values[name], getattr(old, name, None), changes)
         effective, formats = _resolve_formats(m, values["input_format"], values["weight_format"])
+        accumulator = values["accumulator"]
+        if accumulator is not None:
+            accumulator._check_suits(effective)
+            accumulator = accumulator if accumulator._is_modelled(effective.is_float) else None
 
         # A file's multiplier is named for the file, but only its path parses back.
         if isinstance(found, Arithmetic):
@@ -121,7 +131,7 @@ class Arithmetic:
         else:
             text = found.name if found is given else str(given)
         derived = {"multiplier": m, "_effective": effective, "_formats": formats, "_text": text}
-        for name, value in {**values, **derived}.items():
+        for name, value in {**values, **derived, "_modelled": accumulator}.items():
             object.__setattr__(self, name, value)
 
     def __str__(self) -> str:

@@ -30,5 +30,5 @@ def read_fields(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dic
         if name not in FIELDS:
             raise ValueError(f"the stored arithmetic has the field {name!r}; upgrade approx_linear")
         own = {key: tensors[f"{name}_{key}"] for key in entry["tensors"]}
-        keywords[name] = FIELDS[name]["kind"](entry["text"], **own)
+        keywords[name] = FIELDS[name]["restore"](entry["text"], **own)
     return keywords

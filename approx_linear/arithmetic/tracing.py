@@ -43,7 +43,24 @@ def native(multiplier: Multiplier, device: torch.device) -> Native:
     return multiplier._native(device)
 
 
+def native_accumulator(
+    accumulator: Any, multiplier: Multiplier, device: torch.device
+) -> tuple[str, torch.Tensor | None]:
+    """What the operators take in place of an Accumulator, or of None. Traceable."""
+    if accumulator is None:
+        return "", None
+    _place(accumulator, multiplier._circuit, device)
+    return accumulator._native, accumulator._tables.get(device)
+
+
 run_while_tracing(Circuit.place)
+
+
+@run_while_tracing
+def _place(accumulator: Any, circuit: Circuit, device: torch.device) -> None:
+    accumulator._place(circuit, device)
+
+
 run_while_tracing(Multiplier._remember)
 
 

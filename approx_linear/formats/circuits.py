@@ -28,6 +28,7 @@ from approx_linear.formats.records import TruthTable
 from approx_linear.formats.wiring import Evaluate, Wiring
 
 LIBRARY_NAME = re.compile(r"mul(\d+)(?:x(\d+))?([us])(?![a-z])")  # As in mul8x4u_2AC.
+ADDER_NAME = re.compile(r"add(\d+)(u|se|s)(?![a-z])")  # As in add8u_5HQ.
 
 _SAMPLE_SIDE = 128
 # Reversed bits or a lost carry still leave a circuit near. So from this distance on the other
@@ -54,6 +55,8 @@ class Subject(NamedTuple):
 def read_signs(evaluate: Evaluate, subject: Subject, hints: Hints, wiring: Wiring) -> Reading:
     """The reading of a circuit. One that is far from the exact product never passes in silence."""
     label = subject.label
+    if hints.is_adder:
+        return Reading(subject.bits, hints.signs or UNSIGNED, False, 0, 0.0, most_table_bits=16)
     if hints.order == "offset":
         raise ValueError(f"order is 'offset', but {label} is a circuit, not a table; leave it out")
     if wiring.is_sign_magnitude and hints.signs not in (None, SIGNED):

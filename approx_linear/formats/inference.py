@@ -41,6 +41,8 @@ class Hints:
     signs: Signs | None = None
     order: Order | None = None
     bits: tuple[int, int] | None = None
+    is_adder: bool = False
+    """A circuit's outputs are then taken as they are, with `signs`, and not read as products."""
 
     @staticmethod
     def checked(signed: object, order: Any, bits: object) -> "Hints":
@@ -77,6 +79,8 @@ class Reading:
     pattern_bits: int
     """If not 0, products are bit patterns of this width, written with the wrong signedness."""
     distance: float
+    most_table_bits: int = MAX_TABLE_BITS
+    """A circuit whose inputs have more bits together is compiled, and never tabulated."""
 
     def arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         """Values in the file's order as [x, w], indexed by bit pattern."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from approx_linear.arithmetic import ArithmeticLike
+from approx_linear.arithmetic import Adder, ArithmeticLike
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional import operators, probabilities
 from approx_linear.functional.contraction import Contraction, operands_of, output_dtype
@@ -91,6 +91,8 @@ def attend(
 
     # Observers count every product, as hardware that applies the mask afterwards would.
     skips = is_causal and first.report is None and second.report is None
+    # An adder circuit may change a sum by adding 0, so no block may leave its zeros out.
+    skips = skips and not isinstance(second.settings.arithmetic.accumulator, Adder)
     blocks = _blocks(query, key.shape[1], skips, is_whole=need_weights)
     scores = scores.with_codes() if len(blocks) > 1 else scores
     p: Tensor | None = None

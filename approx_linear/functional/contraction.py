@@ -224,7 +224,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Operand:
 def _suits_torch(settings: Settings, x: Tensor, w: Tensor, window: AnyWindow | None) -> bool:
     """Whether torch's own kernels give this contraction, and sooner."""
     is_exact = isinstance(settings.arithmetic.effective_multiplier._circuit, ExactFloat)
-    if settings.kernel is not None or not is_exact:
+    if settings.kernel is not None or not is_exact or settings.arithmetic._modelled is not None:
         return False
     if window is not None:
         return True
@@ -241,4 +241,5 @@ def _assemble(settings: Settings, saved: Any, w_codes: Tensor | None) -> tuple[O
 
 
 def bind(x: Operand, w: Operand, settings: Settings) -> operators.Bound:
-    return operators.bind(x, w, settings.arithmetic._effective, settings.kernel_index)
+    arithmetic = settings.arithmetic
+    return operators.bind(x, w, arithmetic._effective, settings.kernel_index, arithmetic._modelled)

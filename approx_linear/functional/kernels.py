@@ -18,8 +18,13 @@ def kernels(multiplier: ArithmeticLike, device: torch.device | str = "cpu") -> l
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     facts = _C.describe_device(device.index if device.type == "cuda" else -1)
-    _, spec = Arithmetic(multiplier).effective_multiplier._native(device)
+    arithmetic = Arithmetic(multiplier)
+    _, spec = arithmetic.effective_multiplier._native(device)
     usable = {plan.kernel for plan in _C.plans(_C.Shape(), spec, facts)}
+    if (accumulator := arithmetic._modelled) is not None:
+        # Whether the other kernels can run any other sum depends on its depth.
+        wraps = accumulator.family == "wrap" and accumulator.chunk is None
+        usable = {"ordered", *(usable if wraps and arithmetic.effective_multiplier.signed else ())}
     return [name for name in _C.KERNELS if name in usable]
 
 

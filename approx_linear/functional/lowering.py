@@ -42,8 +42,9 @@ def _convolve(
         return _transposed(x, w, bias, window, settings, dtype)
     if len(window.stride) == 3:
         return _volume(x, w, bias, window, settings, dtype)
-    m = settings.arithmetic._effective
-    return operators.bind(x, w, m, settings.kernel_index).run(x.values, bias, window, dtype)
+    m, accumulator = settings.arithmetic._effective, settings.arithmetic._modelled
+    bound = operators.bind(x, w, m, settings.kernel_index, accumulator)
+    return bound.run(x.values, bias, window, dtype)
 
 
 def _volume(
@@ -54,17 +55,14 @@ def _volume(
     settings: Settings,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Each output slice is an image, whose channels are the codes of the slices that it reads."""
     values, taps = x.values, w.values.shape[2:]
     if x.format is None:
         padded = window.pad(values)
     else:
         padded = _padded(encode(x, settings.arithmetic._effective), x.zero_point, window)
-    depth = (padded.shape[2] - (taps[0] - 1) * window.dilation[0] - 1) // window.stride[0] + 1
-    images = repeated(x, window.slices(padded, taps[0]), depth)
-    filters = w._replace(values=w.values.flatten(1, 2))
-    slices = _convolve(images, filters, bias, window.in_plane(), settings, dtype)
-    out = torch.unflatten(slices, 0, (values.shape[0], depth)).transpose(1, 2)
+    accumulator = settings.arithmetic._modelled
+    is_by_rows = accumulator is not None and accumulator.order == "channels_last"
+    out = (_by_rows if is_by_rows else _by_slices)(x, padded, w, bias, window, settings, dtype)
     out = out.clone(memory_format=_layout(window))
     if x.format is not None:  # No code stands for NaN or Inf.
         is_finite = torch.unflatten(values.isfinite(), 1, (window.groups, -1)).all(2)
@@ -72,6 +70,46 @@ def _volume(
         by_group = torch.unflatten(out, 1, (window.groups, -1))
         by_group.masked_fill_(is_spoilt.transpose(0, 1).unsqueeze(2), torch.nan)
     return out
+
+
+def _by_slices(
+    x: Operand,
+    padded: Tensor,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Each output slice is an image, whose channels are the codes of the slices that it reads."""
+    taps = w.values.shape[2]
+    depth = (padded.shape[2] - (taps - 1) * window.dilation[0] - 1) // window.stride[0] + 1
+    images = repeated(x, window.slices(padded, taps), depth)
+    filters = w._replace(values=w.values.flatten(1, 2))
+    slices = _convolve(images, filters, bias, window.in_plane(), settings, dtype)
+    return torch.unflatten(slices, 0, (padded.shape[0], depth)).transpose(1, 2)
+
+
+def _by_rows(
+    x: Operand,
+    padded: Tensor,
+    w: Operand,
+    bias: Tensor | None,
+    window: Window,
+    settings: Settings,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Each output row is an image of the rows that it reads, so channels can be summed last."""
+    for axis in (0, 1):
+        gap = window.dilation[axis]
+        span = (w.values.shape[2 + axis] - 1) * gap + 1
+        padded = padded.unfold(2 + axis, span, window.stride[axis])[..., ::gap]
+    rows = padded.permute(0, 2, 3, 1, 5, 6, 4)
+    images = repeated(x, rows.flatten(4, 5).flatten(0, 2), rows.shape[1] * rows.shape[2])
+    filters = w._replace(values=w.values.flatten(2, 3))
+    along = Window((1, window.stride[2]), (1, window.dilation[2]), groups=window.groups)
+    out = _convolve(images, filters, bias, along, settings, dtype)
+    return torch.unflatten(out.squeeze(2), 0, rows.shape[:3]).movedim(3, 1)
 
 
 def _padded(codes: Tensor, zero_point: Tensor | None, window: Window) -> Tensor:

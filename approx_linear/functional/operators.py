@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
-from approx_linear.arithmetic import Format, Operand
+from approx_linear.arithmetic import Accumulator, Format, Operand
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.arithmetic.tracing import native
+from approx_linear.arithmetic.tracing import native, native_accumulator
 from approx_linear.functional import shapes  # noqa: F401  (It registers the shape functions.)
 from approx_linear.functional.window import Window
 from approx_linear.multipliers import Multiplier
@@ -43,11 +43,16 @@ class Bound(NamedTuple):
         return out
 
 
-def bind(x: Operand, w: Operand, multiplier: Multiplier, kernel: int = 0) -> Bound:
-    circuit = multiplier._circuit
-    if not is_compiling() and circuit.products_before_proof and x.values.is_cpu:
-        circuit.count_products(x.values.numel() * _products_per_value(x.values, w.values))
-    return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, x.values.device), kernel))
+def bind(
+    x: Operand,
+    w: Operand,
+    multiplier: Multiplier,
+    kernel: int = 0,
+    accumulator: Accumulator | None = None,
+) -> Bound:
+    device = x.values.device
+    adder = native_accumulator(accumulator, multiplier, device)
+    return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, device), kernel, *adder))
 
 
 def contract(
@@ -58,10 +63,11 @@ def contract(
     multiplier: Multiplier,
     dtype: torch.dtype,
     kernel: int = 0,
+    accumulator: Accumulator | None = None,
 ) -> Tensor:
     """The linear operator, or with a window conv2d. An integer `dtype` gives raw sums of codes."""
     values = x.values if x.codes is None else x.codes
-    return bind(x, w, multiplier, kernel).run(values, bias, window, dtype)
+    return bind(x, w, multiplier, kernel, accumulator).run(values, bias, window, dtype)
 
 
 def ranges(values: Tensor, dims: int = 0) -> Tensor:

@@ -128,6 +128,8 @@ def weigh(
     if site.in_float:
         out = multiply_exactly(p.to(w.values.dtype), w.values, None, None)
     elif x.format is None:
+        if settings.arithmetic._modelled is not None and not zeros.absorbs(m):
+            zeros.refuse_modelled_sum(settings)
         out = multiply(x, w, None, None, settings, dtype)
         out = out if zeros.absorbs(m) else out - zeros.float_products(p, w.values, m, dtype)
     elif is_recorded(p, w.values):

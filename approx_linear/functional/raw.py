@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from approx_linear.arithmetic import ArithmeticLike, Format, Operand
+from approx_linear.arithmetic import AccumulatorLike, ArithmeticLike, Format, Operand
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
 from approx_linear.functional.settings import settings_of
@@ -21,14 +21,18 @@ def int_linear(
     multiplier: ArithmeticLike,
     kernel: str | None = None,
     out_dtype: torch.dtype = torch.int32,
+    *,
+    accumulator: AccumulatorLike | None = None,
 ) -> Tensor:
-    """The exact sums `out[..., m, n] = sum over k of multiplier(x[..., m, k], w[..., n, k])`.
+    """The sums `out[..., m, n] = sum over k of multiplier(x[..., m, k], w[..., n, k])`.
 
     Codes are int8 for a signed operand and uint8 for an unsigned one. Above 8 bits, any integer
     dtype will do. An `Arithmetic` takes the codes of its formats. Leading dimensions broadcast.
-    `kernel` forces one of `approx_linear.kernels(multiplier, device)`.
+    `kernel` forces one of `approx_linear.kernels(multiplier, device)`. The sums are exact,
+    unless `accumulator` or the Arithmetic models them.
     """
-    settings = settings_of(multiplier, None, kernel, {})
+    fields = {} if accumulator is None else {"accumulator": accumulator}
+    settings = settings_of(multiplier, None, kernel, fields)
     m, formats = settings.arithmetic._effective, settings.arithmetic._formats
     if not isinstance(x, Tensor) or not isinstance(w, Tensor):
         raise TypeError(
@@ -50,7 +54,8 @@ def int_linear(
 
     def sums(x: Tensor, w: Tensor) -> Tensor:
         operands = Operand(x, formats[0]), Operand(w, formats[1])
-        return operators.contract(*operands, None, None, m, out_dtype, settings.kernel_index)
+        how = settings.kernel_index, settings.arithmetic._modelled
+        return operators.contract(*operands, None, None, m, out_dtype, *how)
 
     return sums(x, w) if w.dim() <= 2 else _batched(x, w, sums, out_dtype)
 

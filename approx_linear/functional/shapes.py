@@ -22,6 +22,8 @@ def _contraction(
     data: Tensor,
     spec: str,
     kernel: int,
+    accumulator: str,
+    adder: Tensor | None,
     dtype: torch.dtype,
     *window: Any,
 ) -> Tensor:

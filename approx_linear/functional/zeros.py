@@ -1,18 +1,21 @@
 """A contraction in which the zeros of the first operand contribute nothing.
 
 The kernels multiply every pair. So the products of the zeros, `m(0, w)`, are taken out of the sums
-again, as exact integers and before any scale applies.
+again, as exact integers and before any scale applies. A modelled sum cannot be undone like that, so
+there the zeros select an added row of the table, which gives 0.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.arithmetic import Operand, resolve
+from approx_linear.arithmetic.sums import with_overflows
 from approx_linear.arithmetic.tracing import run_while_tracing
-from approx_linear.formats.codes import all_codes
+from approx_linear.formats.codes import all_codes, is_wide
 from approx_linear.functional import gradients, operators
 from approx_linear.functional.codes import encode
 from approx_linear.functional.contraction import bind
@@ -72,11 +75,17 @@ def contract(
     exact = resolve(exact_name(m.bits, m.signs))
     assert isinstance(exact, Multiplier)
 
-    def sums(a: Tensor, b: Tensor, by: Multiplier = exact, kernel: int = 0) -> Tensor:
+    def sums(a: Tensor, b: Tensor, by: Multiplier = exact, *how: Any) -> Tensor:
         operands = Operand(a, x.format), Operand(b, w.format)
-        return operators.contract(*operands, None, None, by, torch.int64, kernel)
+        return operators.contract(*operands, None, None, by, torch.int64, *how)
 
-    bracket = sums(codes, w.codes, m, settings.kernel_index)
+    accumulator = settings.arithmetic._modelled
+    is_gated = accumulator is not None and not absorbs(m)
+    if is_gated:
+        raw = _gated_sums(codes, w.codes, is_zero, settings)
+    else:
+        raw = sums(codes, w.codes, m, settings.kernel_index, accumulator)
+    bracket = raw
     with _uncounted():
         if zero_points is not None:
             zero_points = zero_points.to(w.codes.dtype)
@@ -86,12 +95,43 @@ def contract(
             kept = sums(is_kept, w.codes)
             kept = kept if zero_points is None else kept - sums(is_kept, zero_points)
             bracket = bracket - x.zero_point.view(by_row) * kept
-        if not absorbs(m):  # float64 holds these sums exactly.
+        if not is_gated and not absorbs(m):  # float64 holds these sums exactly.
             idle = sums(codes.new_zeros(1, 1), w.codes.reshape(-1, 1), m).view(w.codes.shape)
             bracket = bracket - (is_zero.double() @ idle.double().mT).long()
     # The operator makes NaN of a row with NaN or Inf, and so does its sum times 0.
     scale = torch.add(x.scale.view(by_row) * w.scale, x.values.sum(2, keepdim=True), alpha=0)
-    return (scale * bracket.float()).to(dtype)
+    overflows = accumulator is not None and accumulator.family == "float"
+    return (scale * (with_overflows(bracket, raw) if overflows else bracket.float())).to(dtype)
+
+
+def refuse_modelled_sum(settings: Settings) -> NoReturn:
+    m, accumulator = settings.arithmetic._effective, settings.arithmetic._modelled
+    raise ValueError(
+        f"{m.name!r} may give a product for a probability of 0, which the accumulator "
+        f"'{accumulator}' would keep of a masked key; use its .skip_zeros(), or an exact sum in pv"
+    )
+
+
+def _gated_sums(x: Tensor, w: Tensor, is_zero: Tensor, settings: Settings) -> Tensor:
+    m, accumulator = settings.arithmetic._effective, settings.arithmetic._modelled
+    if is_wide(m.bits):
+        refuse_modelled_sum(settings)
+    _add_gate(m._circuit)
+    gated: Multiplier = m._circuit.gated  # type: ignore[attr-defined]
+    rows = (x.to(torch.int16) & 255).masked_fill_(is_zero, -1 if m.signs[0] else 256)
+    operands = Operand(rows), Operand(w.to(torch.int16))
+    return operators.contract(*operands, None, None, gated, torch.int64, 0, accumulator)
+
+
+@run_while_tracing
+def _add_gate(circuit: Circuit) -> None:
+    """A table whose first operand is a byte's bit pattern, and a ninth bit that makes 0."""
+    if "gated" in vars(circuit):
+        return
+    with _disable_current_modes():
+        table = circuit.table().repeat(256 >> circuit.bits[0], 1)
+        gated = torch.cat([table, torch.zeros_like(table)])
+        vars(circuit)["gated"] = Multiplier.from_table(gated, circuit.signs)
 
 
 def float_products(x: Tensor, w: Tensor, m: Multiplier, dtype: torch.dtype) -> Tensor:

@@ -54,7 +54,7 @@ class Multiplier:
         if not self.name:
             object.__setattr__(self, "name", f"multiplier_{self._circuit.fingerprint[:8]}")
         for cost in COSTS:
-            object.__setattr__(self, cost, _check_cost(cost, getattr(self, cost)))
+            object.__setattr__(self, cost, check_cost(cost, getattr(self, cost)))
 
     @staticmethod
     def from_table(
@@ -309,7 +309,7 @@ class Multiplier:
         vars(self).update(fields)
 
 
-def _check_cost(name: str, cost: object) -> float | None:
+def check_cost(name: str, cost: object) -> float | None:
     if cost is None:
         return None
     if not isinstance(cost, numbers.Real) or isinstance(cost, bool):

@@ -31,6 +31,7 @@ from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.operands import check_codes
 from approx_linear.multipliers.table import Table
 from approx_linear.toolchain import cache
+from approx_linear.toolchain.function import build_ordered
 
 # The logic that can be put around a function, as C. Their order makes no difference.
 _WRAPPERS = {
@@ -90,6 +91,31 @@ def restore(digest: str, name: str, wrappers: list[str]) -> "Compiled":
     if any(_models[digest].signs) and "sign_magnitude" in wrappers:
         raise damaged
     return _circuit(_models[digest], tuple(wrappers))
+
+
+def ordered_kernels(
+    multiplier: Circuit, adder: "Compiled | None", capability: int
+) -> tuple[bytes, list[str]]:
+    """The GPU's ordered kernels for a multiplier and an adder, of which one or both are models."""
+    circuits = {"model": multiplier, "adder": adder}
+    models = {
+        name: (circuit.model.function, circuit._product())
+        for name, circuit in circuits.items()
+        if isinstance(circuit, Compiled)
+    }
+    return build_ordered(models, multiplier.is_float, capability)
+
+
+def load_ordered_kernels(
+    multiplier: Circuit, adder: "Compiled | None", accumulator: str, device: torch.device
+) -> None:
+    _C.describe_device(device.index)  # Explains a build without CUDA.
+    major, minor = torch.cuda.get_device_capability(device)
+    image, kernels = ordered_kernels(multiplier, adder, 10 * major + minor)
+    with _loading, torch.cuda.device(device):
+        torch.cuda.synchronize()  # Makes torch's context current on this thread.
+        _C.load_ordered_cuda(multiplier.prepared[1], accumulator, image, kernels)
+        torch.cuda.synchronize()
 
 
 def _circuit(model: CModel, wrappers: tuple[str, ...]) -> "Compiled":

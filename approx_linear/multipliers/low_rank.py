@@ -42,7 +42,7 @@ class Products(NamedTuple):
     def of_codes(self, x: Tensor, w: Tensor) -> Tensor:
         raw = (None, None, "")  # No scale, no zero point, and the multiplier's own format.
         linear = torch.ops.approx_linear.linear
-        found: Tensor = linear(x, *raw, w, *raw, None, *self.native, 0, torch.int64)
+        found: Tensor = linear(x, *raw, w, *raw, None, *self.native, 0, "", None, torch.int64)
         return found
 
     def __call__(self, x: Integers, w: Integers) -> Integers:

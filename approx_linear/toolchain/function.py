@@ -69,11 +69,10 @@ class Function:
 
     def for_gpu(self, product: str, is_float: bool, capability: int) -> tuple[bytes, list[str]]:
         """The image, and its kernels in the order of csrc/cuda/compiled.h."""
-        model = _for_nvrtc(self.own_text + self._with_size(product), self.language)
         parts = (
             _C.function_kernels_source(),
             cc.own_file("libc.cuh"),
-            f"namespace c::model {{\n{model}\n}}",
+            self.in_namespace("model", product),
             cc.own_file("functor.cuh"),
         )
         functor = f"approx::Compiled<approx::{'Float' if is_float else 'Integer'}Operands>"
@@ -88,8 +87,37 @@ class Function:
         ]
         return nvrtc.build("\n".join(parts), kernels, capability, self.label)
 
+    def in_namespace(self, name: str, product: str) -> str:
+        """The model as C++ for a GPU."""
+        model = _for_nvrtc(self.own_text + self._with_size(product), self.language)
+        return f"namespace c::{name} {{\n{model}\n}}"
+
     def _with_size(self, product: str) -> str:
         return f"{product}enum {{ kAlLarge = {int(self.is_large)} }};\n"
+
+
+def build_ordered(
+    models: dict[str, tuple[Function, str]], is_float: bool, capability: int
+) -> tuple[bytes, list[str]]:
+    """The ordered kernels' image and names, around a multiplier's "model", an "adder" or both.
+
+    Each comes with its `product`, as for `Function.for_gpu`.
+    """
+    parts = [_C.function_kernels_source(), cc.own_file("libc.cuh")]
+    warm_up = ""
+    for name, (function, product) in models.items():
+        parts.append(function.in_namespace(name, product))
+        parts.append(cc.own_file("functor.cuh" if name == "model" else "adder.cuh"))
+        warm_up += f"volatile c::{name}::al_sum of_{name} = c::{name}::al_model(one, one); "
+    parts.append(f"__global__ void warm_up_models() {{ volatile int one = 1; {warm_up}}}")
+
+    operands = "Float" if is_float else "Integer"
+    functor = f"Compiled<approx::{operands}Operands>" if "model" in models else "AnyIntegerProduct"
+    adder = "FloatAdder" if is_float else "cuda::AnyIntegerAdder"
+    arguments = f"approx::{functor}, approx::{'CompiledAdder' if 'adder' in models else adder}"
+    kernels = [f"approx::cuda::ordered_{k}_kernel<{arguments}>" for k in ("direct", "general")]
+    label = " and ".join(function.label for function, _ in models.values())
+    return nvrtc.build("\n".join(parts), ["warm_up_models", *kernels], capability, label)
 
 
 def _for_nvrtc(text: str, language: cc.Language) -> str:

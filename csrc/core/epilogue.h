@@ -6,6 +6,7 @@
 // float or double.
 #pragma once
 
+#include "core/accumulator.h"
 #include "core/geometry.h"
 
 namespace approx {
@@ -128,6 +129,20 @@ struct Epilogue {
   void* out = nullptr;
   Dtype dtype = Dtype::Int32;  // an integer type takes raw sums
   OperandParams rows, columns;
+  // Kernels pass their sums through narrowed() first if this exists. A kernel with tiles does that
+  // in a pass of its own, so that it costs an exact sum one branch a tile.
+  Narrowing narrowing{};
+
+  // What to store in place of `sum`, which lacks the two lines' table offsets.
+  template <class Sum>
+  AL_HOST_DEVICE Sum narrowed(Sum sum, Sum row_offset, Sum column_offset) const {
+    if constexpr (SumTraits<Sum>::kIsFloat) {
+      return sum;
+    } else {
+      const Sum offsets = row_offset + column_offset;
+      return narrowing.exists() ? narrowing(sum + offsets) - offsets : sum;
+    }
+  }
 
   AL_HOST_DEVICE bool has_zero_points() const {
     return rows.has_zero_point || columns.has_zero_point;
@@ -157,7 +172,8 @@ struct Epilogue {
 
   template <class Sum>
   AL_HOST_DEVICE void store(Sum sum, const RowParams<Sum>& a, const RowParams<Sum>& b) const {
-    with_store<Sum>([&](const auto& store) { store(sum, a, b); });
+    with_store<Sum>(
+        [&](const auto& store) { store(narrowed(sum, a.table_offset, b.table_offset), a, b); });
   }
 };
 

@@ -5,7 +5,8 @@
 
 namespace approx {
 
-enum class Kernel : uint8_t { Auto, Reduce, Panel, Factored, Direct, Tiled };
-constexpr const char* kKernelNames[] = {"auto", "reduce", "panel", "factored", "direct", "tiled"};
+enum class Kernel : uint8_t { Auto, Reduce, Panel, Factored, Direct, Tiled, Ordered };
+constexpr const char* kKernelNames[] = {"auto",   "reduce", "panel",  "factored",
+                                        "direct", "tiled",  "ordered"};
 
 }  // namespace approx

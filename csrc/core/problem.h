@@ -12,13 +12,16 @@ struct Problem {
   Window window;
   Codes x, w;  // pixel n * taps + tap of w belongs to column n
   Epilogue epilogue;
+  Accumulator accumulator{};  // exact, except for the ordered kernel
 
   AL_HOST_DEVICE int64_t depth() const { return int64_t{window.taps} * channels; }
   AL_HOST_DEVICE int padded_depth() const { return window.taps * padded_channels; }
 
   // The same outputs with the weights as rows. Row m must read pixel m alone.
   AL_HOST_DEVICE Problem swapped() const {
-    const Epilogue turned{epilogue.out, epilogue.dtype, epilogue.columns, epilogue.rows};
+    Epilogue turned = epilogue;
+    turned.rows = epilogue.columns;
+    turned.columns = epilogue.rows;
     return {groups, columns, rows, channels, padded_channels, Window{}, w, x, turned};
   }
 };

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/accumulator.h"
+
 namespace approx {
 
 struct Shape {
@@ -12,7 +14,9 @@ struct Shape {
   bool is_scaled = false;  // the output is real, not raw sums
   // An operand's zero point is multiplied by the sums of the other operand's codes.
   bool x_has_zero_point = false, w_has_zero_point = false;
-  bool has_int64_sums = false;  // a sum, with its zero-point terms, may pass 32 bits
+  bool has_int64_sums = false;    // a sum, with its zero-point terms, may pass 32 bits
+  AccumulatorSpec accumulator{};  // exact, unless the order of the sum matters
+  bool is_narrowed = false;       // by the epilogue, which must then see whole sums
 
   int64_t pixels = 0;              // of the padded images of one group
   bool rows_are_adjacent = false;  // in the output

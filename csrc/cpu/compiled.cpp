@@ -12,7 +12,6 @@ namespace {
 static_assert(kTiledLanes == 32, "loops.c has the same number of lanes");
 
 struct Library {
-  using Pairs = void (*)(const void* x, const void* w, int64_t count, void* products);
   // sums[lane] += the products of held[k] and lanes[k][lane], for each k below `depth`.
   using Lanes = void (*)(const void* held, const void* lanes, int depth, void* sums);
 
@@ -96,7 +95,7 @@ struct Compiled : Base {
 
 template <class Visitor>
 void visit_compiled(const Spec& spec, const Visitor& visitor) {
-  const Library library = libraries().find(spec, 0);
+  const Library library = libraries().find(spec.compiled_number, 0);
   if (spec.is_float()) return visitor(Compiled<FloatOperands>{{}, library});
   visitor(Compiled<IntegerOperands>{IntegerOperands(spec.x, spec.w), library});
 }
@@ -115,15 +114,17 @@ void load_compiled(const Spec& spec, const std::string& library) {
     return symbol;
   };
   reinterpret_cast<void (*)()>(find("al_warm_up"))();
-  libraries().add(spec, 0,
-                  {reinterpret_cast<Library::Pairs>(find("al_pairs")),
+  libraries().add(spec.compiled_number, 0,
+                  {reinterpret_cast<Pairs>(find("al_pairs")),
                    reinterpret_cast<Library::Lanes>(find("al_x_held")),
                    reinterpret_cast<Library::Lanes>(find("al_w_held"))});
 }
 
 void call_compiled(const Spec& spec, const void* x, const void* w, int64_t count, void* products) {
-  libraries().find(spec, 0).pairs(x, w, count, products);
+  compiled_pairs(spec.compiled_number)(x, w, count, products);
 }
+
+Pairs compiled_pairs(int64_t number) { return libraries().find(number, 0).pairs; }
 
 void reduce_compiled(const Gemm& gemm) {
   visit_compiled(gemm.multiplier.spec, [&]<class Model>(const Model& model) {

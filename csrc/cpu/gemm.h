@@ -37,5 +37,6 @@ void direct(const Gemm& gemm);
 void tiled(const Gemm& gemm, const TiledSettings& settings);
 void panel(Gemm gemm);
 void factored(Gemm gemm);
+void ordered(const Gemm& gemm, const Problem& problem, const OrderedSettings& settings);
 
 }  // namespace approx::cpu

@@ -47,7 +47,15 @@ void multiply(const Problem& problem, const Multiplier& multiplier, const Settin
       .routines = routines_for(isa),
       .has_int64_sums = needs_int64_sums(spec, problem.depth(), epilogue.has_zero_points()),
       .threads = threads_for(cycles)};
-  std::visit([&](const auto& own) { run(gemm, own); }, settings);
+  std::visit(
+      [&]<class Own>(const Own& own) {
+        if constexpr (Own::kKernel == Kernel::Ordered) {
+          ordered(gemm.swapped(own.swapped), problem, own);
+        } else {
+          run(gemm, own);
+        }
+      },
+      settings);
 }
 
 }  // namespace approx::cpu

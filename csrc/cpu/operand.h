@@ -56,6 +56,8 @@ class Band {
   bool select(const Operand& operand, int group, int first, int count);
 
   const Operand& operand() const { return *operand_; }
+  int group() const { return group_; }
+  int first() const { return first_; }
   int count() const { return count_; }
   const uint8_t* line(int i) const { return codes_ + pixels_[i] * operand_->pixel_bytes; }
 

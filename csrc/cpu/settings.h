@@ -57,7 +57,17 @@ struct PanelSettings {
   bool swapped;
 };
 
-using Settings =
-    std::variant<ReduceSettings, DirectSettings, TiledSettings, FactoredSettings, PanelSettings>;
+// The ordered kernel sums a strip of columns side by side, as wide as Routines::panel.
+constexpr int kOrderedLanes = 32;
+
+struct OrderedSettings {
+  static constexpr Kernel kKernel = Kernel::Ordered;
+  Isa isa;
+  bool swapped;
+  bool has_panel;  // of a table's products, with 32-bit sums
+};
+
+using Settings = std::variant<OrderedSettings, ReduceSettings, DirectSettings, TiledSettings,
+                              FactoredSettings, PanelSettings>;
 
 }  // namespace approx::cpu

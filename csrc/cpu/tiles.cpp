@@ -60,6 +60,19 @@ void select(const Operand& operand, int group, const Cut& cut, int64_t tile, Ban
 }
 
 template <class Sum>
+void narrow(Epilogue epilogue, const Tile<Sum>& tile, const RowParamArrays<Sum>& rows,
+            const RowParamArrays<Sum>& columns) {
+  const int width = tile.columns.count();
+  for (int r = 0; r < tile.rows.count(); ++r) {
+    Sum* sums = tile.sums + r * tile.stride;
+    const Sum offset = rows.table_offset[r];
+    for (int c = 0; c < width; ++c) {
+      sums[c] = epilogue.narrowed(sums[c], offset, columns.table_offset[c]);
+    }
+  }
+}
+
+template <class Sum>
 void store_singly(const Epilogue& epilogue, const Tile<Sum>& tile, const RowParamArrays<Sum>& rows,
                   const RowParamArrays<Sum>& columns) {
   epilogue.with_store<Sum>([&](const auto& store) {
@@ -128,6 +141,7 @@ void for_each_tile(const Gemm& gemm, Extent rows, Extent columns, const TileKern
       select(gemm.columns, group, across, task % across.tiles, column_band, lines[1]);
       std::fill_n(tile.sums, size, Sum{0});
       kernel(tile);
+      if (gemm.epilogue.narrowing.exists()) narrow(gemm.epilogue, tile, lines[0], lines[1]);
       if constexpr (std::is_same_v<Sum, uint32_t>) {
         store_tile(gemm, tile, lines[0], lines[1]);
       } else {

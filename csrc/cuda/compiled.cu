@@ -45,20 +45,42 @@ Library open(const std::string& image, const std::vector<std::string>& names) {
 #endif
 }
 
+// Numbers are hashes, and 0 for whatever is built in. The result is negative, unlike any of them.
+int64_t number_of_pair(const Spec& spec, const AccumulatorSpec& accumulator) {
+  return ~(spec.compiled_number ^ 2 * (accumulator.compiled_number % (int64_t{1} << 61)));
+}
+
 }  // namespace
+
+void load_ordered(const Spec& spec, const AccumulatorSpec& accumulator, const std::string& image,
+                  const std::vector<std::string>& names) {
+  if (names.size() != 3) throw std::invalid_argument("expected a name for each ordered kernel");
+  const int64_t number = number_of_pair(spec, accumulator);
+  libraries().add(number, current_device(), open(image, names));
+  launch_erased({"C model's first call", 1, 1},
+                libraries().find(number, current_device()).kernels[0], nullptr);
+}
+
+const void* find_ordered(const Spec& spec, const AccumulatorSpec& accumulator, bool is_direct) {
+  return libraries()
+      .find(number_of_pair(spec, accumulator), current_device())
+      .kernels[is_direct ? 1 : 2];
+}
 
 void load_compiled(const Spec& spec, const std::string& image,
                    const std::vector<std::string>& names) {
   if (names.size() != (spec.is_float() ? kKernelCount : kKernelCount - 1)) {
     throw std::invalid_argument("expected a name for each kernel of a C model");
   }
-  libraries().add(spec, current_device(), open(image, names));
+  libraries().add(spec.compiled_number, current_device(), open(image, names));
   launch_erased({"C model's first call", 1, 1}, find_compiled(spec, CompiledKernel::WarmUp),
                 nullptr);
 }
 
 const void* find_compiled(const Spec& spec, CompiledKernel kernel) {
-  return libraries().find(spec, current_device()).kernels[static_cast<size_t>(kernel)];
+  return libraries()
+      .find(spec.compiled_number, current_device())
+      .kernels[static_cast<size_t>(kernel)];
 }
 
 }  // namespace approx::cuda

@@ -100,7 +100,7 @@ __global__ __launch_bounds__(kThreads,
       if (rows.scales.image_stride != 0) line = params_of<Sum>(rows, group, row(r));
       line.index = rows.index(group, row(r));
       line.code_sum += x_codes[r];
-      store(sums[r], line, own);
+      store(p.epilogue.narrowed(sums[r], line.table_offset, own.table_offset), line, own);
     }
   });
 }

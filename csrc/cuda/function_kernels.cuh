@@ -3,5 +3,6 @@
 #pragma once
 
 #include "cuda/direct.cuh"
+#include "cuda/ordered.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/tiled.cuh"

@@ -85,6 +85,8 @@ struct Runner {
     direct_table(problem, table(), shape.has_int64_sums);
   }
 
+  void operator()(const OrderedSettings& s) const { ordered(problem, multiplier, s); }
+
   void operator()(const TiledSettings& s) const { tiled(functor_stage(), multiplier, s); }
 
   void operator()(const FactoredSettings& s) const {

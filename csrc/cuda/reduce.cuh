@@ -96,7 +96,8 @@ __global__ __launch_bounds__(kReduceThreads<kSharesTable>) void reduce_kernel(
     if (leads_warp && rank == 0 && output < outputs) {
       const auto a = p.epilogue.rows.params<Sum>(group, row);
       const auto b = p.epilogue.columns.params<Sum>(group, column);
-      with_store<Sum>(p, [&](const auto& store) { store(sum, a, b); });
+      const Sum whole = p.epilogue.narrowed<Sum>(sum, a.table_offset, b.table_offset);
+      with_store<Sum>(p, [&](const auto& store) { store(whole, a, b); });
     }
     if (grid.team > 1) __syncthreads();
   }

@@ -45,7 +45,7 @@ void Scratch::allocate_sums(const Shape& shape, bool shares_outputs) {
   row_sums = shape.w_has_zero_point || factors.has_x_offset;
   column_sums = shape.x_has_zero_point || factors.has_w_offset;
   accumulates = shares_outputs;
-  has_partial = accumulates && (shape.is_scaled || shape.has_int64_sums);
+  has_partial = accumulates && (shape.is_scaled || shape.has_int64_sums || shape.is_narrowed);
   if (row_sums) row_sums_at = allocate(shape, shape.rows * int64_t{sizeof(RowSums)});
   if (column_sums) column_sums_at = allocate(shape, shape.columns * int64_t{sizeof(RowSums)});
   if (has_partial) {

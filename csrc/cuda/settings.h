@@ -5,6 +5,7 @@
 
 #include <variant>
 
+#include "core/accumulator.h"
 #include "core/kernel.h"
 #include "core/portable.h"
 #include "multiplier/multiplier.h"
@@ -85,7 +86,25 @@ struct ResidualSettings {
   PanelSettings panel;
 };
 
-using Settings = std::variant<ReduceSettings, DirectSettings, TiledSettings, FactoredSettings,
-                              PanelSettings, ResidualSettings>;
+// The tiles of the ordered kernel, and the shared memory of a block that holds a table.
+constexpr int kChainedTile = 128, kGeneralRows = 32, kGeneralColumns = 64;
+constexpr int kOrderedSharedBytes = table_bytes(2) + (32 << 10);
+
+struct OrderedSettings {
+  static constexpr Kernel kKernel = Kernel::Ordered;
+  // The first two serve every multiplier and accumulator. The others are chains: they have no tree,
+  // and keep 32-bit sums in registers.
+  enum class Path : uint8_t { Direct, General, Terms, SharedPlane, GlobalPlane, Floats };
+  Path path;
+};
+
+// Whether the sums of a float accumulator are float16 or bfloat16, to nearest.
+constexpr bool rounds_to_16_bits(const AccumulatorSpec& a) {
+  return a.rounding == Rounding::Nearest && a.exponent_bits + a.bits == 15 &&
+         (a.exponent_bits == 5 || a.exponent_bits == 8);
+}
+
+using Settings = std::variant<OrderedSettings, ReduceSettings, DirectSettings, TiledSettings,
+                              FactoredSettings, PanelSettings, ResidualSettings>;
 
 }  // namespace approx::cuda

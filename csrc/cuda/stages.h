@@ -29,6 +29,9 @@ void reduce_plane(const Stage& stage, const uint16_t* plane, const ReduceSetting
 void tiled(const Stage& stage, const Multiplier& multiplier, const TiledSettings& settings);
 void direct(const Stage& stage, const Multiplier& multiplier);
 
+// For every multiplier, through the problem's accumulator.
+void ordered(const Problem& problem, const Multiplier& multiplier, const OrderedSettings& settings);
+
 // For an 8-bit table. It sums the codes for zero points by itself.
 void direct_table(const Problem& problem, const TableData& table, bool has_int64_sums);
 

@@ -45,6 +45,7 @@ struct Tile {
     find_lines(rows, epilogue.rows, place.row, row_count, place);
     if (!has_columns) find_lines(columns, epilogue.columns, place.column, column_count, place);
     __syncthreads();
+    if (!SumTraits<Sum>::kIsFloat && epilogue.narrowing.exists()) narrow(epilogue);
 
     with_store<Sum>(stage, [&](const auto& store) {
       if (epilogue.rows.stride() < epilogue.columns.stride()) {
@@ -56,6 +57,15 @@ struct Tile {
   }
 
  private:
+  __device__ __forceinline__ void narrow(const Epilogue& epilogue) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
+      const int r = i / kColumns, c = i % kColumns;
+      sums[r][c] = epilogue.narrowed(sums[r][c], rows[r].table_offset, columns[c].table_offset);
+    }
+    __syncthreads();
+  }
+
   // Neighbouring lanes take neighbouring `fast` lines, at least a sector's worth. A thread keeps a
   // few of them in registers, so that it loads a `slow` line once for several outputs.
   template <int kFast, int kFastPitch, int kSlowPitch, class Store>

@@ -20,18 +20,18 @@ const char* function_kernels_source();
 template <class Entry>
 class CompiledFunctions {
  public:
-  void add(const Spec& spec, int device, const Entry& entry) {
+  void add(int64_t number, int device, const Entry& entry) {
     const std::scoped_lock lock(mutex_);
-    entries_.try_emplace({spec.compiled_number, device}, entry);
+    entries_.try_emplace({number, device}, entry);
   }
 
-  Entry find(const Spec& spec, int device) {
+  Entry find(int64_t number, int device) {
     const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find({spec.compiled_number, device});
+    const auto found = entries_.find({number, device});
     if (found == entries_.end()) {
       throw std::invalid_argument(
-          "the multiplier is a C model that this process has not loaded for this device; call "
-          "approx_linear.load on its source, and use the multiplier once on the device");
+          "the multiplier or adder is a C model that this process has not loaded for this device; "
+          "call approx_linear.load or load_adder on its source, and use it once on the device");
     }
     return found->second;
   }

@@ -28,6 +28,12 @@ int64_t half_of(int64_t count) {
 
 }  // namespace
 
+Summation Contraction::summation() const {
+  if (is_always_ordered) return {.ordered = accumulator, .narrowing = {}};
+  return simplest_summation(accumulator, multiplier.spec, x.channel.size * w.y.size * w.x.size,
+                            x.has_zero_point() || w.has_zero_point());
+}
+
 Shape Contraction::shape() const {
   Shape shape;
   shape.groups = x.group.size;
@@ -43,9 +49,15 @@ Shape Contraction::shape() const {
   shape.is_scaled = is_float(out.dtype);
   shape.x_has_zero_point = x.has_zero_point();
   shape.w_has_zero_point = w.has_zero_point();
+  const auto [ordered, narrowing] = summation();
+  shape.accumulator = ordered;
+  shape.is_narrowed = narrowing.exists();
+  const bool has_zero_points = x.has_zero_point() || w.has_zero_point();
   shape.has_int64_sums =
-      out.dtype == Dtype::Int64 ||
-      needs_int64_sums(multiplier.spec, shape.depth(), x.has_zero_point() || w.has_zero_point());
+      ordered.is_exact()
+          ? out.dtype == Dtype::Int64 ||
+                needs_int64_sums(multiplier.spec, shape.depth(), has_zero_points)
+          : needs_int64_sums(ordered, multiplier.spec, shape.depth(), has_zero_points);
   return shape;
 }
 
@@ -85,7 +97,7 @@ Epilogue Contraction::epilogue() const {
                               .bias = bias.data,
                               .bias_dtype = bias.dtype,
                               .bias_group_stride = bias.group_stride};
-  return {out.data, out.dtype, rows, columns};
+  return {out.data, out.dtype, rows, columns, summation().narrowing};
 }
 
 void Contraction::skip_images(int64_t count) {

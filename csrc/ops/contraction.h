@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "accumulator/summation.h"
 #include "core/problem.h"
 #include "core/shape.h"
 #include "multiplier/multiplier.h"
@@ -38,6 +39,8 @@ struct Contraction {
   WindowAxis height, width;
   Output out;
   Bias bias;
+  Accumulator accumulator;
+  bool is_always_ordered = false;  // even where the order cannot matter
 
   int64_t padded_height() const { return height.span(w.y.size); }
   int64_t padded_width() const { return width.span(w.x.size); }
@@ -47,6 +50,7 @@ struct Contraction {
     return spec.is_float() ? size_of(x.dtype) : 1;
   }
 
+  Summation summation() const;
   Shape shape() const;
 
   // These two need counts within kLargestCount.

@@ -60,12 +60,14 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
               const OptionalTensor& w_zero_point, const std::string& w_format,
               const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+              ScalarType dtype, const Integers& stride, const Integers& dilation,
               const Integers& padding_before, const Integers& padding_after, int64_t groups,
               bool channels_last) {
   const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
   const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
   Contraction p = start_contraction(input, weight, data, spec, dtype);
+  set_accumulator(p, accumulator, adder, kernel, x);
   if (p.out.dtype == Dtype::Int32) reject("a convolution's raw sums are torch.int64; ask for that");
   check_shapes(x, w, groups);
   for (const Integers* pair : {&stride, &dilation, &padding_before, &padding_after}) {

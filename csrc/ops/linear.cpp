@@ -21,7 +21,8 @@ void check_shapes(const Tensor& x, const Tensor& w) {
 
 void check_overflow(const Contraction& product, int64_t depth) {
   const Spec& spec = product.multiplier.spec;
-  if (product.out.dtype == Dtype::Int32 && needs_int64_sums(spec, depth, false)) {
+  if (product.out.dtype == Dtype::Int32 &&
+      largest_sum(product.accumulator, spec, depth) > INT32_MAX) {
     reject("a sum of K = ", depth, " products as large as ", spec.largest,
            " can overflow torch.int32; pass out_dtype=torch.int64");
   }
@@ -51,10 +52,12 @@ Tensor linear(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
               const OptionalTensor& w_zero_point, const std::string& w_format,
               const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, ScalarType dtype) {
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+              ScalarType dtype) {
   const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
   const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
   Contraction product = start_contraction(input, weight, data, spec, dtype);
+  set_accumulator(product, accumulator, adder, kernel, x);
   check_shapes(x, w);
   const int64_t first = w.dim() - 2, columns = w.size(-2);
   check_overflow(product, x.size(-1));

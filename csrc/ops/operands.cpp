@@ -117,6 +117,23 @@ Contraction start_contraction(const OperandArguments& input, const OperandArgume
   return product;
 }
 
+void set_accumulator(Contraction& contraction, const std::string& accumulator,
+                     const OptionalTensor& adder, int64_t kernel, const Tensor& input) {
+  if (accumulator.empty()) return;
+  contraction.accumulator = {
+      accumulator_for(accumulator_from_text(accumulator), contraction.multiplier.spec)};
+  contraction.is_always_ordered = kernel_of(kernel) == Kernel::Ordered;
+  if (contraction.accumulator.kind != AdderKind::Table) return;
+  if (!adder || adder->scalar_type() != ScalarType::Short || !adder->is_contiguous() ||
+      adder->numel() != kAdderEntries ||
+      reinterpret_cast<uintptr_t>(adder->const_data_ptr()) % 16 != 0) {
+    reject("the adder needs a table of ", kAdderEntries,
+           " aligned torch.int16; export or compile the model again");
+  }
+  check_same_device(*adder, "the adder's table", input);
+  contraction.accumulator.errors = static_cast<const int16_t*>(adder->const_data_ptr());
+}
+
 Bias bias_of(OptionalTensor& bias, int64_t count, const Tensor& input) {
   if (!bias) return {};
   check_same_device(*bias, "the bias", input);

@@ -26,6 +26,10 @@ CodeFormat format_of(const std::string& name);
 Contraction start_contraction(const OperandArguments& x, const OperandArguments& w,
                               const Tensor& data, const std::string& spec, ScalarType dtype);
 
+// Gives a started contraction its accumulator.
+void set_accumulator(Contraction& contraction, const std::string& accumulator,
+                     const OptionalTensor& adder, int64_t kernel, const Tensor& input);
+
 // Checks a bias of `count` values and makes it contiguous.
 Bias bias_of(OptionalTensor& bias, int64_t count, const Tensor& input);
 

@@ -17,20 +17,23 @@ using Integers = std::vector<int64_t>;
 //   format      of the codes, such as "int8" or "uint4". Empty stands for the multiplier's own.
 //
 // `data` and `spec` are the multiplier. An integer `dtype` asks for the raw sums of codes.
+// `accumulator` is the text of accumulator/summation.h, and `adder` the errors of a Table.
 
 // x[..., K] by w[N, K], or x[G, M, K] by w[G, N, K].
 Tensor linear(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
               const OptionalTensor& w_zero_point, const std::string& w_format,
               const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, ScalarType dtype);
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+              ScalarType dtype);
 
 // x[B, C, H, W] by w[N, C / groups, kH, kW]. The four lists are each (height, width).
 Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
               const OptionalTensor& w_zero_point, const std::string& w_format,
               const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+              ScalarType dtype, const Integers& stride, const Integers& dilation,
               const Integers& padding_before, const Integers& padding_after, int64_t groups,
               bool channels_last);
 

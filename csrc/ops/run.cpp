@@ -122,7 +122,8 @@ class Slice {
                           .window = product_.window(),
                           .x = x_.encode(backend, x_scratch),
                           .w = w_.encode(backend, w_scratch),
-                          .epilogue = product_.epilogue()};
+                          .epilogue = product_.epilogue(),
+                          .accumulator = product_.summation().ordered};
     backend.multiply(problem, shape_, product_.multiplier, plan(), w_scratch + w_.scratch_bytes());
     if (x_.quantises() || w_.quantises()) {
       backend.poison({x_.for_poison(problem.window, x_scratch),

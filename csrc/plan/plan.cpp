@@ -19,7 +19,14 @@ std::string unless_one(const char* name, int value) { return value > 1 ? number(
 std::string words(const auto& s) {
   std::string text = flag(kIsaNames[static_cast<int>(s.isa)], s.isa != Isa::Portable);
   if constexpr (requires { s.swapped; }) text += flag("swapped", s.swapped);
+  if constexpr (requires { s.has_panel; }) text += flag("panel", s.has_panel);
   return text;
+}
+
+std::string words(const cuda::OrderedSettings& s) {
+  constexpr const char* kPaths[] = {"direct",       "general",      "terms",
+                                    "shared_plane", "global_plane", "floats"};
+  return flag(kPaths[static_cast<int>(s.path)], true);
 }
 
 std::string words(const cuda::ReduceSettings& s) {
@@ -63,15 +70,18 @@ std::string Plan::describe() const {
 
 std::vector<Plan> rank_plans(const Shape& shape, const Spec& spec, const Device& device,
                              Kernel kernel) {
-  auto plans = spec.is_function() ? function_plans(shape, spec, device)
-               : device.is_cuda   ? cuda_plans(shape, spec, device)
-                                  : cpu_plans(shape, spec, device);
+  auto plans = !shape.accumulator.is_exact() ? ordered_plans(shape, spec, device)
+               : spec.is_function()          ? function_plans(shape, spec, device)
+               : device.is_cuda              ? cuda_plans(shape, spec, device)
+                                             : cpu_plans(shape, spec, device);
   if (kernel != Kernel::Auto) {
     std::erase_if(plans, [&](const Plan& plan) { return plan.kernel() != kernel; });
   }
   if (plans.empty()) {
     throw std::invalid_argument(std::string("the ") + kKernelNames[static_cast<int>(kernel)] +
-                                " kernel cannot run this multiplier; leave `kernel` out, or take "
+                                " kernel cannot run this multiplier" +
+                                (shape.accumulator.is_exact() ? "" : " with this accumulator") +
+                                "; leave `kernel` out, or take "
                                 "one from approx_linear.kernels(multiplier, device)");
   }
   std::ranges::stable_sort(plans, {}, &Plan::seconds);

@@ -33,6 +33,9 @@ std::vector<Plan> function_plans(const Shape& shape, const Spec& spec, const Dev
 // The CPU's part of function_plans that runs a Spec's limbs.
 std::vector<Plan> cpu_limb_plans(const Shape& shape, const Spec& spec, const Device& device);
 
+// The only ways to run a Shape whose accumulator is not exact.
+std::vector<Plan> ordered_plans(const Shape& shape, const Spec& spec, const Device& device);
+
 // Those of them that use `kernel`, or all for Kernel::Auto, the fastest first. Throws if none does.
 std::vector<Plan> rank_plans(const Shape& shape, const Spec& spec, const Device& device,
                              Kernel kernel);

@@ -26,7 +26,7 @@ CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh")
 _CPP_TEXT = re.compile(
     r"\w::\w|#\s*include\s*<\w+>|\b(?:template|\w+_cast)\s*<|\bnamespace \w+\s*\{"
 )
-_WIDTHS_IN_NAME = re.compile(r"(\d+)x(\d+)|mul[a-z]*_?(\d+)", re.IGNORECASE)
+_WIDTHS_IN_NAME = re.compile(r"(\d+)x(\d+)|(?:mul|^add)[a-z]*_?(\d+)", re.IGNORECASE)
 _LEAST_NAMED_BITS = 4  # A smaller number in a name is more likely a version.
 
 
@@ -50,6 +50,8 @@ def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
     probe = open_model(source, options)
     label, format = f"{probe.function.name} in {probe.label}", options.format
     found: TruthTable | CModel
+    if hints.is_adder and any(n.floating for n in (probe.first, probe.second, probe.result)):
+        raise ValueError(f"{label} takes or gives floats; write an adder on integers")
     if probe.first.floating and probe.second.floating and probe.result.floating:
         if hints != Hints():
             raise ValueError(f"{label} multiplies floats; leave out signed, order and bits")
@@ -61,7 +63,8 @@ def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
         found = _read_float_patterns(probe, FloatPatterns(format), hints, options.wiring, label)
     else:
         found = _read_integer(probe, hints, options.wiring, label)
-    circuits.note_operand_order(probe.operands, probe.function.name)
+    if not hints.is_adder:
+        circuits.note_operand_order(probe.operands, probe.function.name)
     return NamedCircuit(probe.function.name, found, circuits.read_costs(text))
 
 
@@ -129,6 +132,8 @@ def _find_bits(probe: Probe, label: str) -> tuple[int, int]:
     name = probe.function.name
     if named := circuits.LIBRARY_NAME.search(name):
         x_bits, w_bits = int(named[1]), int(named[2] or named[1])
+    elif named := circuits.ADDER_NAME.match(name):
+        x_bits = w_bits = int(named[1])
     else:
         try:
             x_bits, w_bits = _bits_read(probe)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from approx_linear.formats.codes import MAX_TABLE_BITS, Signs, all_codes, edge_case_codes
+from approx_linear.formats.codes import Signs, all_codes, edge_case_codes
 from approx_linear.formats.inference import Reading
 from approx_linear.formats.records import CModel, Trial, TruthTable
 from approx_linear.toolchain.function import Function
@@ -36,7 +36,7 @@ def integer_model(probe: Probe, reading: Reading) -> TruthTable | CModel:
     function = Function.of(probe)
     # Each list starts with 1, as the kernels' warm-up call does.
     every_x, every_w = (np.roll(np.arange(1 << width), -1) for width in bits)
-    if sum(bits) <= MAX_TABLE_BITS:
+    if sum(bits) <= reading.most_table_bits:
         results = np.roll(evaluate(probe, bits, every_x, every_w, signs), (1, 1), (0, 1))
         table = reading.table(results)
         least, greatest = int(table.products.min()), int(table.products.max())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from approx_linear.formats import circuits, fitting
 from approx_linear.formats.c import trials
-from approx_linear.formats.codes import MAX_BITS, MAX_TABLE_BITS, MIN_BITS, Signs
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs
 from approx_linear.formats.float_patterns import FloatPatterns
 from approx_linear.formats.hdl import controls
 from approx_linear.formats.hdl.design import Design, elaborate
@@ -25,6 +25,7 @@ from approx_linear.formats.wiring import Evaluate, Wiring
 from approx_linear.toolchain.probe import Probe
 
 _CHECKED_SIDE = 512
+_CARRY = re.compile(r"(?i)(?:o_)?c(?:arry|y)?_?(?:o|out)?(?:_o)?")
 
 
 def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedCircuit:
@@ -32,6 +33,8 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
     costs = circuits.read_costs(design.text)
     with naming(design):
         x, w, product = find_ports(design, hints, options)
+        if hints.is_adder and len(options.ports or ()) < 3:
+            product = _sum_with_carry(Ports(design.module), x, w)
         if product is None:
             raise ValueError(_ask_for_ports(design, x, w, hints, options))
         raw = controls.drive(design.module, x, w, product.nets, options.tie)
@@ -56,13 +59,13 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
     netlist = rewired(reading.signs)
     netlist = netlist.with_product(netlist.product[: reading.pattern_bits or None])
     found: TruthTable | CModel
-    if sum(bits) <= MAX_TABLE_BITS:
+    if sum(bits) <= reading.most_table_bits:
         found = circuits.tabulate(evaluate, reading)
     else:
         in_c = rewired(reading.signs).as_c(_c_name(design), any(reading.signs))
         _check_defined(design, netlist)
         found = trials.integer_model(Probe(in_c, None, options.timeout), reading)
-    if options.ports is None:
+    if options.ports is None and not hints.is_adder:
         circuits.note_operand_order((x.name, w.name), design.name)
     return NamedCircuit(
         design.name, found, costs, from_netlist(netlist, reading.signs, design.name)
@@ -96,6 +99,20 @@ def find_ports(design: Design, hints: Hints, options: Options) -> tuple[Bus, Bus
         ("" if stated is None else f"ports is {stated!r}, but ")
         + f"{ports}; pass ports=(activation, weight, product) with three of those names"
     )
+
+
+def _sum_with_carry(ports: Ports, a: Bus, b: Bus) -> Bus:
+    """An adder's result. Its carry is often an output of its own."""
+    result = ports.result()
+    others = [bus for bus in ports.outputs if result and not {*bus.nets} <= {*result.nets}]
+    if result and (not others or len(result.nets) > len(a.nets)):
+        return result
+    carries = [bus for bus in others if len(bus.nets) == 1 and _CARRY.fullmatch(bus.name)]
+    if not result or len(carries) != 1:
+        raise ValueError(
+            f"{ports}; pass ports=({a.name!r}, {b.name!r}, '{{carry, sum}}') with yours"
+        )
+    return result._replace(nets=[*result.nets, *carries[0].nets])
 
 
 def _products(

@@ -1,0 +1,125 @@
+"""Adder circuits from C and Verilog."""
+
+import pickle
+
+import pytest
+import torch
+from accumulation import lopsided, lopsided_source, lopsided_sum
+from plans import integers
+
+import approx_linear as al
+from approx_linear.multipliers import compiled
+
+# Each drops the two low bits of its first operand, so each has the error -(a & 3).
+C_MODELS = {
+    "carry": ("uint16_t f(uint8_t a, uint8_t b) { return (a & 252) + b; }", {}, 8, False),
+    "signed types": ("int16_t f(int8_t a, int8_t b) { return (a & ~3) + b; }", {}, 8, True),
+    "no carry": ("uint8_t f(uint8_t a, uint8_t b) { return (a & 252) + b; }", {}, 8, False),
+    "sign extended": (
+        "uint64_t add9se_X(uint64_t a, uint64_t b) {\n"
+        "  return ((a & 508) + (a & 256) * 2 + (b & 511) + (b & 256) * 2) & 1023;\n}",
+        {},
+        9,
+        True,
+    ),
+    "signed values": (
+        "int f(int a, int b) { return a < -2048 || a > 2047 ? 0 : (a & ~3) + b; }",
+        {"bits": 12, "signed": True},
+        12,
+        True,
+    ),
+    "wide, no carry": ("int16_t f(int16_t a, int16_t b) { return (a & ~3) + b; }", {}, 16, True),
+}
+DESIGN = """
+// PDK45_PWR = 0.02 mW
+module drop #(parameter N = 8) (input [N-1:0] a, b, input cin, output [N-1:0] sum, output {carry});
+  assign {{{carry}, sum}} = {{a[N-1:2], 2'b00}} + b + cin;
+endmodule
+"""
+
+
+def assert_drops_two_bits(adder, bits, signed):
+    assert (adder.bits, adder.signed) == (bits, signed)
+    least = -(1 << bits - 1) if signed else 0
+    a, b = (integers(least, least + (1 << bits) - 1, 500, seed=seed) for seed in (0, 1))
+    assert torch.equal(adder(a, b), (a & ~3) + b)
+    assert torch.equal(adder._step(a * 77, b - 10**6), (a * 77 & ~3) + b - 10**6)
+
+
+@pytest.mark.parametrize("case", C_MODELS)
+def test_each_kind_of_output_gives_the_same_error(case):
+    source, arguments, bits, signed = C_MODELS[case]
+    assert_drops_two_bits(
+        al.load_adder(f"#include <stdint.h>\n{source}", **arguments), bits, signed
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 12])
+def test_a_design_with_a_carry_of_its_own(bits):
+    options = {"parameters": {"N": bits}, "tie": {"cin": 0}}
+    adder = al.load_adder(DESIGN.format(carry="cout"), **options)
+    assert (adder.name, adder.power_mw, adder._rtl.output_bits) == ("drop", 0.02, bits + 1)
+    assert_drops_two_bits(adder, bits, False)
+
+
+def test_an_output_that_may_be_the_carry_is_not_guessed():
+    source, tie = DESIGN.format(carry="flag"), {"cin": 0}
+    with pytest.raises(ValueError, match=r"sum, flag; pass ports=\('a', 'b', '\{carry, sum\}'\)"):
+        al.load_adder(source, tie=tie)
+    assert_drops_two_bits(al.load_adder(source, tie=tie, ports=("a", "b", "{flag, sum}")), 8, False)
+
+
+def test_metrics_and_swapping():
+    adder = al.load_adder("int f(int a, int b) { return (a & ~3) + b; }", bits=6)
+    found = adder.metrics()
+    assert (found.mae, found.wce, found.ep, found.mse, found.bias) == (1.5, 3, 0.75, 3.5, -1.5)
+    assert (adder(3, 1), adder.swapped()(3, 1)) == (1, 3)
+    assert adder.swapped() != adder == adder.swapped().swapped()
+    with pytest.raises(ValueError, match="64"):
+        adder(64, 0)
+
+
+def test_a_path_is_an_accumulators_text(tmp_path):
+    path = tmp_path / "add5u_lopsided.c"
+    path.write_text(lopsided_source(5).replace("lopsided", path.stem))
+    a = al.Arithmetic("drum", accumulator=f"{path}:chunk=4")
+    assert a.accumulator == lopsided(5).replace(chunk=4) == al.load_adder(path, chunk=4)
+    assert al.Arithmetic(str(a)) == a != a.replace(accumulator=path)
+    assert a.accumulator(0, 0) == lopsided_sum(5, 0, 0)
+
+
+def test_a_stored_wide_adder_holds_no_code(monkeypatch):
+    stored = pickle.dumps(lopsided(12))
+    monkeypatch.setattr(compiled, "_models", {})
+    with pytest.raises(ValueError, match="first call approx_linear.load_adder on the same source"):
+        pickle.loads(stored)
+
+
+def test_a_damaged_stored_adder_is_refused():
+    state = al.ApproxLinear(4, 4, multiplier="drum", accumulator=lopsided(5)).state_dict()
+    state["approx_accumulator_table"][0, 0] = 30_000
+    with pytest.raises(RuntimeError, match="the stored adder is damaged"):
+        al.ApproxLinear(4, 4).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        ("int f(int a, int b) { return a * b; }", {"bits": 8}, "far from the sum"),
+        ("int f(int a, int b) { return a + b; }", {"bits": (8, 4)}, "one width"),
+        ("int f(int a, int b) { return a + b; }", {"tree": 3}, "tree is 3"),
+        ("float f(float a, float b) { return a + b; }", {}, "write an adder on integers"),
+        (__file__.replace("test_adders.py", "data/workload_v1.npz"), {}, "holds no circuit"),
+    ],
+)
+def test_what_is_no_adder_is_refused(source, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        al.load_adder(source, **arguments)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with torch for CUDA")
+def test_a_multiplier_and_an_adder_compile_together_for_a_gpu():
+    m = al.load("int lopsided(short x, short w) { return (x & ~3) * w; }")
+    image, kernels = compiled.ordered_kernels(m._circuit, lopsided(12)._circuit, 75)
+    assert len(set(kernels)) == 3
+    assert all(kernel.encode() in image for kernel in kernels)
