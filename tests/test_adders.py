@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from accumulation import lopsided, lopsided_source, lopsided_sum
+from hdl import needs_yosys
 from plans import integers
 
 import approx_linear as al
@@ -54,6 +55,7 @@ def test_each_kind_of_output_gives_the_same_error(case):
     )
 
 
+@needs_yosys
 @pytest.mark.parametrize("bits", [8, 12])
 def test_a_design_with_a_carry_of_its_own(bits):
     options = {"parameters": {"N": bits}, "tie": {"cin": 0}}
@@ -62,6 +64,7 @@ def test_a_design_with_a_carry_of_its_own(bits):
     assert_drops_two_bits(adder, bits, False)
 
 
+@needs_yosys
 def test_an_output_that_may_be_the_carry_is_not_guessed():
     source, tie = DESIGN.format(carry="flag"), {"cin": 0}
     with pytest.raises(ValueError, match=r"sum, flag; pass ports=\('a', 'b', '\{carry, sum\}'\)"):
