@@ -182,6 +182,15 @@ def test_calibration_counts_recovery_and_storage(kind, arguments, tmp_path):
         assert twin.frozen == (twin is not loaded)
 
 
+def test_an_exported_layer_still_freezes_its_own_weights():
+    layer, x = twins("LSTM", {}, multiplier="drum")[0].eval(), values(2, 2, 5)
+    expected = layer(x)
+    assert_same(torch.export.export(layer, (x,)).module()(x), expected)
+    layer.freeze()
+    layer.weight_hh_l0.data.neg_()
+    assert_same(copy.deepcopy(layer)(x), expected)
+
+
 def test_errors():
     lstm, x = al.ApproxLSTM(5, 6), torch.ones(4, 3, 5)
     with pytest.raises(ValueError, match=r"hx has shape \[1, 3, 6\];.*\[1, 3, 6\] and \[1, 3, 6\]"):

@@ -112,9 +112,17 @@ def prepare(site: Site, value: Tensor, scales: Scales | None) -> Values:
 
 
 def weigh(
-    site: Site, p: Tensor, scales: Scales | None, values: Values, dtype: torch.dtype
+    site: Site,
+    p: Tensor,
+    scales: Scales | None,
+    values: Values,
+    dtype: torch.dtype,
+    may_be_negative: bool = False,
 ) -> Tensor:
-    """p[G, M, S] by the values. Without `scales`, each row of p gets its own."""
+    """p[G, M, S] by the values. Without `scales`, each row of p gets its own.
+
+    A model's own code may have mixed its probabilities into negative numbers.
+    """
     settings, w = site.settings, values.w
     m, formats = settings.arithmetic._effective, settings.arithmetic._formats
     if formats is None or values.factors is None:
@@ -123,7 +131,9 @@ def weigh(
         p = p if site.in_float else p.float()
         is_zero = p == 0
         folded = (p.detach() * values.factors).masked_fill_(is_zero, 0)
-        x = Operand(folded, formats[0], *(scales or operators.scales(folded, 2, formats[0])))
+        scale, zero_point = scales or operators.scales(folded, 2, formats[0])
+        starts_at_zero = scales is None and not (may_be_negative or formats[0].signed)
+        x = Operand(folded, formats[0], scale, None if starts_at_zero else zero_point)
 
     if site.in_float:
         out = multiply_exactly(p.to(w.values.dtype), w.values, None, None)

@@ -1,6 +1,7 @@
 """Layers with several products, each of which is a child with its own options and ranges."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ class ApproxWeight(ApproxModule):
     def __init__(self, parent: nn.Module, weight_name: str, out_features: int) -> None:
         super().__init__()
         self.weight_name, self.out_features = weight_name, out_features
-        self._parent_parameters = parent._parameters  # The parent itself would make a cycle.
+        # The parent itself would make a cycle, and torch.export replaces a bare dict by a copy.
+        self._parent = SimpleNamespace(parameters=parent._parameters)
         self._init_approx()
         self.train(parent.training)
 
@@ -32,7 +34,14 @@ class ApproxWeight(ApproxModule):
         return self._contract(arrange_linear(input, self._arrange(weight), bias), weight, held)
 
     def _own_weight(self) -> Tensor | None:
-        return self._parent_parameters.get(self.weight_name)
+        weight: Tensor | None = self._parent.parameters.get(self.weight_name)
+        return weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_parent_parameters" in state:  # Format 1.
+            state = dict(state)
+            state["_parent"] = SimpleNamespace(parameters=state.pop("_parent_parameters"))
+        super().__setstate__(state)
 
     def _arrange(self, weight: Tensor) -> Tensor:
         return weight.flatten(0, -2)

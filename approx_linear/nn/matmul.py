@@ -56,7 +56,7 @@ class ApproxMatmul(ApproxModule):
         p_scales, v_scales = probabilities.find_scales(site, p, value)
         probabilities.warn_if_diffuse(site, p, p_scales)
         values = probabilities.prepare(site, value, v_scales)
-        out = probabilities.weigh(site, p, p_scales, values, dtype)
+        out = probabilities.weigh(site, p, p_scales, values, dtype, may_be_negative=True)
         out = out if w.dim() == 3 else out.view(*x.shape[:-1], w.shape[0])
         return out if restore is None else restore(out)
 
