@@ -98,6 +98,12 @@ def test_a_pickled_model_gives_its_output(name, device):
     check_output(load_model(name)[0].to(device)(x), name)
 
 
+@pytest.mark.parametrize("name", ["own_attention", "fused_attention", "multihead"])
+def test_pickled_attention_gets_its_roles(name):
+    layers = [m for m in load_model(name)[0].modules() if isinstance(m, al.ApproxMatmul)]
+    assert [layer.role for layer in layers] == ["qk", "pv"]
+
+
 @each_model
 def test_a_pickled_model_is_copied_and_saved_again(name):
     model, x = load_model(name)

@@ -77,8 +77,8 @@ def attend(
         and not isinstance(pv, Site)
         and (qk._has_hooks() or pv._has_hooks())
     ):
-        out, p = _by_calls(qk, pv, query, key, value, masks, dropout_p, dtype)
-        return out, p.to(dtype) if need_weights else None
+        out, whole = _by_calls(qk, pv, query, key, value, masks, dropout_p, dtype)
+        return out, whole.to(dtype) if need_weights else None
     first, second = (each if isinstance(each, Site) else each._site() for each in (qk, pv))
 
     heads, shape = tuple(query.shape[:-2]), (*query.shape[:-1], value.shape[-1])

@@ -87,7 +87,20 @@ def _build(recipe: Recipe, registered: Callable[..., Any] | None) -> type:
     cls.__reduce_ex__ = _reduce
     if routes is not None:
         cls.forward = _routed(registered or cls.forward, routes)
+        cls.__setstate__ = _with_roles(cls.__setstate__, routes)
     return cls  # type: ignore[no-any-return]
+
+
+def _with_roles(restore: Callable[..., None], routes: Routes) -> Callable[..., None]:
+    """The attention products in a pickle of format 1 do not know their roles."""
+
+    def set_state(self: Any, state: Any) -> None:
+        restore(self, state)
+        for key, role in zip(routes.products, ("qk", "pv"), strict=False):
+            if (layer := self._modules.get(key)) is not None:
+                layer.role = role
+
+    return set_state
 
 
 def _routed(inner: Callable[..., Any], routes: Routes) -> Callable[..., Any]:
