@@ -1,4 +1,4 @@
-"""What C models and hardware designs have in common: sign, operand order and cost comments."""
+"""What C models and hardware designs have in common: their reading and their operands' order."""
 
 import re
 import warnings
@@ -34,11 +34,6 @@ _SAMPLE_SIDE = 128
 # Reversed bits or a lost carry still leave a circuit near. So from this distance on the other
 # readings are tried too, and one that is this many times nearer wins.
 _DOUBTFUL, _CLEARLY = 0.1, 4.0
-_COSTS = {
-    "power_mw": ("PWR|POWER", {"w": 1e3, "mw": 1.0, "uw": 1e-3, "nw": 1e-6}),
-    "area_um2": ("AREA", {"um2": 1.0, "um^2": 1.0, "mm2": 1e6, "mm^2": 1e6}),
-    "delay_ns": ("DELAY", {"us": 1e3, "ns": 1.0, "ps": 1e-3}),
-}
 
 
 class Subject(NamedTuple):
@@ -147,16 +142,3 @@ def note_operand_order(names: Sequence[str], label: str) -> None:
             f"the weight is {second}; call .swapped() to make {second} the activation",
             stacklevel=2,
         )
-
-
-def read_costs(text: str) -> dict[str, float]:
-    """The costs in comments such as `// PDK45_PWR = 0.311 mW`."""
-    costs = {}
-    for cost, (label, units) in _COSTS.items():
-        pattern = (
-            rf"(?im)^[ \t]*(?://|--|#|/?\*)[ \t*]*(?:\w+_)?(?:{label})[ \t]*[=:][ \t]*"
-            rf"(\d+\.?\d*(?:e[-+]?\d\d?)?)[ \t]*({'|'.join(map(re.escape, units))})\b"
-        )
-        if match := re.search(pattern, text):
-            costs[cost] = float(match[1]) * units[match[2].lower()]
-    return costs

@@ -1,6 +1,5 @@
 """Turns what a user lists (names, objects, files, folders) into candidates, or into errors."""
 
-import csv
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,23 +10,15 @@ from typing import NamedTuple, TypeAlias
 
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.arithmetic.spec import parse, with_fields
-from approx_linear.formats.codes import Signs
-from approx_linear.formats.limits import COST_SHEET
+from approx_linear.formats import costs
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS, builtin_name
-from approx_linear.multipliers.parts import COSTS
 
 Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
-Sheet: TypeAlias = list[dict[str, str]]
-"""The rows of a folder's cost sheets, each without its empty cells."""
+Sheet: TypeAlias = list[costs.Row]
+"""The rows of a folder's cost sheets."""
 
 _DOCUMENTS = (".md", ".rst", ".pdf", ".html", ".png", ".svg", ".json", ".jsonl", ".py")
-_LONGEST_HEADING = 4096
-_SIGNED: dict[str, bool | Signs] = {
-    "true": True,
-    "false": False,
-    **{f"{x},{w}".lower(): (x, w) for x in (False, True) for w in (False, True)},
-}
 
 
 class Candidate(NamedTuple):
@@ -134,15 +125,12 @@ def _is_on_disk(item: str | os.PathLike[str]) -> bool:
 
 def _folder(folder: Path) -> Iterator[Candidate]:
     files = [file for file in sorted(folder.iterdir()) if not _is_passed_over(file)]
-    sheets = [file for file in files if _is_sheet(file)]
+    sheets = [file for file in files if costs.is_sheet(file)]
     sheet: Sheet = []
     for file in sheets:
         try:
-            COST_SHEET.check_file(file, "it")
-            with file.open(encoding="utf-8-sig", errors="replace", newline="") as lines:
-                for row in csv.DictReader(lines, skipinitialspace=True):
-                    sheet.append({k.strip(): cell.strip() for k, cell in row.items() if k and cell})
-        except (csv.Error, ValueError) as error:
+            sheet += costs.read(file)
+        except ValueError as error:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
     for file in files:
         if file not in sheets:
@@ -152,14 +140,6 @@ def _folder(folder: Path) -> Iterator[Candidate]:
 def _is_passed_over(file: Path) -> bool:
     is_note = file.name.upper().startswith((".", "README", "LICENSE", "LICENCE", "MAKEFILE"))
     return is_note or file.suffix.lower() in _DOCUMENTS or file.is_dir()
-
-
-def _is_sheet(file: Path) -> bool:
-    if file.suffix.lower() != ".csv" or not file.is_file() or not os.access(file, os.R_OK):
-        return False
-    with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        columns = {cell.strip('" \r\n') for cell in lines.readline(_LONGEST_HEADING).split(",")}
-    return "name" in columns and not columns.isdisjoint(COSTS)
 
 
 def _file(file: Path, sheet: Sheet) -> Iterator[Candidate]:
@@ -180,25 +160,7 @@ def _array_names(file: Path) -> list[str]:
         return []
 
 
-def _row(sheet: Sheet, *names: str) -> dict[str, str]:
-    """All that the sheets say of one multiplier."""
-    merged: dict[str, str] = {}
-    for row in (row for row in sheet if row.get("name") in names):
-        for column in row.keys() & {"signed", *COSTS}:
-            if (first := merged.setdefault(column, row[column])) != row[column]:
-                raise ValueError(
-                    f"{column} of {names[0]} is given as both {first} and {row[column]}; keep one"
-                )
-    return merged
-
-
 def _load(file: Path, key: str | None, sheet: Sheet) -> Multiplier:
-    row = _row(sheet, key) if key else _row(sheet, file.stem, file.name)
-    signed = _SIGNED.get("".join(row.get("signed", "").lower().split()).strip("()"))
-    m = load(file, key=key, signed=signed, name=key)
-    row = row or _row(sheet, m.name)
-    try:
-        power, area, delay = (float(row[cost]) if row.get(cost) else None for cost in COSTS)
-    except ValueError as error:
-        raise ValueError(f"a cost of {m.name} is no number ({error}); leave it empty") from None
-    return m.replace(power_mw=power, area_um2=area, delay_ns=delay)
+    row = costs.row_of(sheet, key) if key else costs.row_of(sheet, file.stem, file.name)
+    m = load(file, key=key, signed=costs.signed_in(row), name=key)
+    return m.replace(name=None, **costs.costs_in(row or costs.row_of(sheet, m.name), m.name))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from approx_linear.formats import circuits, fitting
 from approx_linear.formats.c import trials
 from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs, is_wide
+from approx_linear.formats.costs import in_comments
 from approx_linear.formats.float_patterns import FloatPatterns
 from approx_linear.formats.inference import UNSIGNED, Hints
 from approx_linear.formats.options import Options
@@ -65,7 +66,7 @@ def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
         found = _read_integer(probe, hints, options.wiring, label)
     if not hints.is_adder:
         circuits.note_operand_order(probe.operands, probe.function.name)
-    return NamedCircuit(probe.function.name, found, circuits.read_costs(text))
+    return NamedCircuit(probe.function.name, found, in_comments(text))
 
 
 def open_model(source: Path | str, options: Options) -> Probe:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from approx_linear.formats import circuits, fitting
 from approx_linear.formats.c import trials
 from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs
+from approx_linear.formats.costs import in_comments
 from approx_linear.formats.float_patterns import FloatPatterns
 from approx_linear.formats.hdl import controls
 from approx_linear.formats.hdl.design import Design, elaborate
@@ -30,7 +31,7 @@ _CARRY = re.compile(r"(?i)(?:o_)?c(?:arry|y)?_?(?:o|out)?(?:_o)?")
 
 def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedCircuit:
     design = elaborate(source, options.top, options.parameters, options.timeout)
-    costs = circuits.read_costs(design.text)
+    costs = in_comments(design.text)
     with naming(design):
         x, w, product = find_ports(design, hints, options)
         if hints.is_adder and len(options.ports or ()) < 3:
