@@ -1,6 +1,7 @@
 """Builds the extension module with ninja. docs/install.md lists the environment variables."""
 
 import importlib.util
+import logging
 import os
 import re
 import shlex
@@ -18,7 +19,7 @@ from setuptools.errors import CompileError, SetupError
 SOURCES = Path("csrc")
 
 # Code for sm_80 also runs on 8.6 and 8.9. The driver compiles the PTX for GPUs newer than Hopper.
-DEFAULT_ARCHITECTURES = "80+ptx 90a"
+DEFAULT_ARCHITECTURES = "75 80+ptx 90a"
 
 # libtorch's stable ABI at version 2.10, so that one binary imports under every newer torch.
 TORCH_TARGET_VERSION = "0x020a000000000000"
@@ -98,15 +99,25 @@ class Cuda:
         targets = []
         for architecture in self.architectures:
             match = re.fullmatch(r"((\d{2,3})[af]?)(\+ptx)?", architecture.replace(".", ""))
-            if match is None or int(match[2]) < 80:
+            if match is None or int(match[2]) < 75:
                 raise SetupError(
-                    f"APPROX_LINEAR_CUDA_ARCHS holds {architecture!r}; list architectures of 80 "
+                    f"APPROX_LINEAR_CUDA_ARCHS holds {architecture!r}; list architectures of 75 "
                     f"or above, as in {DEFAULT_ARCHITECTURES!r}"
                 )
             targets.append((f"compute_{match[1]}", f"sm_{match[1]}"))
             if match[3]:
                 targets.append((f"compute_{match[1]}", f"compute_{match[1]}"))
         return list(dict.fromkeys(targets))
+
+    def warn_if_slow(self) -> None:
+        version = subprocess.run(
+            [self.nvcc, "--version"], capture_output=True, text=True, check=True
+        )
+        if "release 12.0," in version.stdout and ("compute_90a", "sm_90a") in self.targets():
+            logging.warning(
+                "warning: CUDA 12.0 serialises wgmma instructions, which slows the tensor-core "
+                "kernels on Hopper; build with a newer toolkit"
+            )
 
     def defines(self) -> list[str]:
         embedded = " ".join(code for _, code in self.targets())
@@ -206,6 +217,8 @@ class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         cuda = Cuda.find()
         print(f"Building with {cuda.nvcc}" if cuda else "Building for the CPU only", flush=True)
+        if cuda:
+            cuda.warn_if_slow()
         folder = Path("build", f"{'cuda' if cuda else 'cpu'}-{sys.implementation.cache_tag}")
         folder.mkdir(parents=True, exist_ok=True)
         target = folder / "_C.so"

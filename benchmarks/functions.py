@@ -54,7 +54,8 @@ def multipliers() -> dict[str, tuple[al.Multiplier, float | None]]:
 def check(out: Tensor, expected: Tensor, m: al.Multiplier) -> None:
     """Sums of floats depend on their order, and everything else is exact."""
     tolerance = 1e-4 * float(expected.abs().max()) if m.is_float else 0
-    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=tolerance)
+    rounding = torch.finfo(out.dtype).eps if m.is_float and out.itemsize == 2 else 0
+    torch.testing.assert_close(out.cpu(), expected, rtol=rounding, atol=tolerance)
 
 
 def time_linear(m: al.Multiplier, x: Tensor, w: Tensor) -> float:

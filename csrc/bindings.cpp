@@ -34,6 +34,17 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
   const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
   define("linear(" + contraction + ") -> Tensor");
   define("conv2d(" + contraction + ", " + window + ") -> Tensor");
+  define("fused(" + contraction + ", " + window +
+         ", Tensor? w_terms, Tensor? residual, str activation, float[] numbers, bool keeps_values, "
+         "Tensor? out_scale, Tensor? out_zero_point, str out_format, Tensor(a!) non_finite) -> "
+         "Tensor[]");
+  define("expand_weight(" + contraction + ", " + window + ") -> Tensor");
+  define(
+      "attention(Tensor q, Tensor? q_scale, Tensor? q_zero_point, str q_format, "
+      "Tensor k, Tensor? k_scale, Tensor? k_zero_point, str k_format, "
+      "Tensor v, Tensor? v_scale, Tensor? v_zero_point, str v_format, int[] asymmetric, "
+      "Tensor? p_scale, str p_format, Tensor? mask, bool is_causal, "
+      "Tensor qk_data, str qk_spec, Tensor pv_data, str pv_spec, ScalarType dtype) -> Tensor");
   define("ranges(Tensor values, int dims) -> Tensor");
   define("scales(Tensor values, int dims, str format, bool asymmetric) -> Tensor[]");
   define("quantize(" + operand + ") -> Tensor");
@@ -50,6 +61,9 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
 STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&approx::ops::linear));
   library.impl("conv2d", TORCH_BOX(&approx::ops::conv2d));
+  library.impl("fused", TORCH_BOX(&approx::ops::fused));
+  library.impl("expand_weight", TORCH_BOX(&approx::ops::expand_weight));
+  library.impl("attention", TORCH_BOX(&approx::ops::attention));
   library.impl("ranges", TORCH_BOX(&approx::ops::ranges));
   library.impl("scales", TORCH_BOX(&approx::ops::scales));
   library.impl("quantize", TORCH_BOX(&approx::ops::quantize));

@@ -12,6 +12,7 @@ from approx_linear import _C
 
 # An Ada GPU has no wgmma, and too little shared memory to hold a table.
 OLDER_GPU = {"capability": 89, "shared_bytes": 99 << 10}
+TURING = {"capability": 75, "shared_bytes": 64 << 10}
 
 
 @contextmanager

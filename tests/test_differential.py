@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from plans import OLDER_GPU, limits, shifted_terms
+from plans import OLDER_GPU, TURING, limits, shifted_terms
 
 import approx_linear as al
 from approx_linear import _C, reference
@@ -172,3 +172,13 @@ def test_random_cases(share, device, pytestconfig):
             assert result.dtype == expected.dtype, where
             assert torch.equal(result, expected), where
             result.fill_(77)  # The next kernel may be given this memory.
+
+
+@pytest.mark.gpu
+def test_a_turing_gpu_runs_every_multiplier():
+    for seed in range(24):
+        case = Case(seed, torch.device("cuda", 0))
+        run, expected = [case.int_linear, case.linear, case.conv2d][seed % 3]()
+        with limits(**TURING):
+            assert torch.equal(run(), expected), seed
+        assert _C.last_choice().plan.kernel in ("reduce", "direct", "tiled")

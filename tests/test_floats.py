@@ -165,6 +165,15 @@ def test_dtypes_and_batches(dtype, device):
     assert_every_plan(lambda: matmul(a.to(dtype), b.to(dtype), m), expected, device)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scratch_bytes", [1 << 28, 1 << 18])
+def test_narrow_floats_in_rounds(kind, scratch_bytes, device):
+    m = make(kind, "e4m3")
+    x, w = summable(70, 700, device=device), summable(44, 700, device=device, seed=1)
+    expected = reference.linear(x, w, None, m)
+    assert_every_plan(lambda: linear(x, w, None, m), expected, device, scratch_bytes=scratch_bytes)
+
+
 def test_sums_of_any_values_are_as_close_as_float32_allows(device):
     m, x, w = make("lmul", "float32"), values(9, 700, device=device), values(5, 700, device=device)
     products = m(x[:, None], w).double()

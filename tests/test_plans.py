@@ -140,3 +140,28 @@ def test_a_cpu_gets_no_instructions_that_it_lacks(isa):
 def test_an_empty_shape_is_refused():
     with pytest.raises(ValueError, match="is 0; make each at least 1"):
         plans(_C.Shape(rows=0), "exact_int8", GPUS["hopper"])
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_cost_of_a_large_product_follows_its_terms(gpu):
+    one, four, nine = (
+        plans(SQUARE, n, GPUS[gpu])[0] for n in ("one_term", "four_terms", "nine_terms")
+    )
+    assert "dense" in facts(nine)
+    assert one.seconds < 0.4 * four.seconds
+
+
+def test_narrow_floats_alone_have_terms():
+    def kernels(name):
+        return {plan.kernel for plan in plans(_C.Shape(code_bytes=4), name, GPUS["hopper"])}
+
+    assert "factored" in kernels("lmul:format=e4m3") & kernels("float_truncated")
+    assert "factored" not in kernels("lmul") | kernels("float_truncated:format=float32,mantissa=8")
+
+
+@pytest.mark.parametrize("name", ["four_terms", "random_signed", "exact_int16", "lmul:format=e4m3"])
+def test_a_turing_gpu_gets_the_plain_kernels(name):
+    turing = _C.Device(True, 40, capability=75, shared_bytes=64 << 10)
+    found = plans(SQUARE, name, turing)
+    assert {"reduce", "direct"} <= {plan.kernel for plan in found} <= {"reduce", "direct", "tiled"}
+    assert not any("shared_table" in facts(plan) for plan in found)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from approx_linear.arithmetic import Adder, ArithmeticLike
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.functional import operators, probabilities
+from approx_linear.functional import fused_attention, operators, probabilities
 from approx_linear.functional.contraction import Contraction, operands_of, output_dtype
 from approx_linear.functional.gradients import Gradient
 from approx_linear.functional.scores import Block, Masks, Scores, fold
@@ -80,6 +80,9 @@ def attend(
         out, whole = _by_calls(qk, pv, query, key, value, masks, dropout_p, dtype)
         return out, whole.to(dtype) if need_weights else None
     first, second = (each if isinstance(each, Site) else each._site() for each in (qk, pv))
+    operands = (first, second, query, key, value, masks)
+    if not need_weights and dropout_p == 0 and fused_attention.suits(*operands):
+        return fused_attention.attend(*operands, dtype), None
 
     heads, shape = tuple(query.shape[:-2]), (*query.shape[:-1], value.shape[-1])
     query, key, value = (t.flatten(0, -3) if heads else t[None] for t in (query, key, value))

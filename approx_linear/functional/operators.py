@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from approx_linear.arithmetic import Accumulator, Format, Operand
+from approx_linear.arithmetic.activation import IDENTITY, Activation
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.arithmetic.tracing import native, native_accumulator
 from approx_linear.functional import shapes  # noqa: F401  (It registers the shape functions.)
@@ -21,6 +22,8 @@ _linear, _conv2d, _ranges = _OPS.linear.default, _OPS.conv2d.default, _OPS.range
 _scales, _quantize = _OPS.scales.default, _OPS.quantize.default
 _dequantize, _mask_clipped = _OPS.dequantize.default, _OPS.mask_clipped.default
 _stack_terms, _unstack_terms = _OPS.stack_terms.default, _OPS.unstack_terms.default
+_fused, _expand_weight = _OPS.fused.default, _OPS.expand_weight.default
+_attention = _OPS.attention.default
 _lookup_gradient = _OPS.lookup_gradient.default
 
 
@@ -55,6 +58,47 @@ def bind(
     return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, device), kernel, *adder))
 
 
+class Tail(NamedTuple):
+    """What a fused layer does after its epilogue, in this order."""
+
+    residual: Tensor | None = None
+    activation: Activation = IDENTITY
+    keeps_values: bool = True
+    format: Format | None = None
+    """If given, codes come back too, with this one scale and zero point."""
+    scales: tuple[Tensor | None, Tensor | None] = (None, None)
+
+
+def fused(
+    bound: Bound,
+    x: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    dtype: torch.dtype,
+    w_terms: Tensor | None,
+    tail: Tail,
+    non_finite: Tensor,
+) -> list[Tensor]:
+    """The values if they are kept, and then the codes if any. `x` may be codes itself.
+
+    `non_finite`, one float32, becomes NaN if a NaN or an Inf reaches the activation.
+    """
+    residual, activation, keeps_values, format, scales = tail
+    convolution = (x, *bound.operands, bias, *bound.multiplier, dtype, *window)
+    quantiser = (*scales, "" if format is None else format.name)
+    after = (w_terms, residual, *activation, keeps_values, *quantiser, non_finite)
+    outputs: list[Tensor] = _call(_fused, *convolution, *after)
+    return outputs
+
+
+def expand_weight(bound: Bound, x: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
+    """The `w_terms` of `fused` for an input of this size. They are empty where of no use."""
+    terms: Tensor = _call(
+        _expand_weight, x, *bound.operands, None, *bound.multiplier, dtype, *window
+    )
+    return terms
+
+
 def contract(
     x: Operand,
     w: Operand,
@@ -68,6 +112,23 @@ def contract(
     """The linear operator, or with a window conv2d. An integer `dtype` gives raw sums of codes."""
     values = x.values if x.codes is None else x.codes
     return bind(x, w, multiplier, kernel, accumulator).run(values, bias, window, dtype)
+
+
+def attention(
+    tokens: tuple[Operand, Operand, Operand],
+    probabilities: tuple[Tensor | None, Format],
+    mask: Tensor | None,
+    is_causal: bool,
+    multipliers: tuple[Multiplier, Multiplier],
+    dtype: torch.dtype,
+) -> Tensor:
+    """Of queries, keys and values. Whatever has no scale gets one for each token or row."""
+    (q, k, v), (scale, format), device = tokens, probabilities, tokens[0].values.device
+    asymmetric = [int(bool(each.format and each.format.asymmetric)) for each in tokens]
+    operands = (*_unpack(q), *_unpack(k), *_unpack(v), asymmetric, scale, format.name)
+    circuits = (*native(multipliers[0], device), *native(multipliers[1], device))
+    out: Tensor = _call(_attention, *operands, mask, is_causal, *circuits, dtype)
+    return out
 
 
 def ranges(values: Tensor, dims: int = 0) -> Tensor:

@@ -156,21 +156,34 @@ def weigh(
     return out
 
 
-def warn_if_diffuse(site: Site, p: Tensor, scales: Scales | None) -> None:
-    """Warns if one scale for all probabilities rounds most of a row's weight to zero.
-
-    The answer waits for the device, so a GPU is asked again only for rows twice as long.
-    """
-    settings, keys = site.settings, p.shape[-1]
-    formats = settings.arithmetic._formats
+def may_be_diffuse(site: Site, keys: int, like: Tensor, scales: Scales | None) -> bool:
+    """Whether to call `warn_if_diffuse`. It waits for a GPU, so only longer rows ask again."""
+    settings, formats = site.settings, site.settings.arithmetic._formats
     if scales is None or formats is None or torch.compiler.is_compiling():
+        return False
+    if (
+        keys <= formats[0].limits[1]
+        or type(like) is not Tensor
+        or like.is_meta
+        or like.numel() == 0
+    ):
+        return False
+    if like.is_cuda and not site.in_float:
+        return (
+            keys >= 2 * _checked.get(settings, 0) and not torch.cuda.is_current_stream_capturing()
+        )
+    return True
+
+
+def warn_if_diffuse(site: Site, p: Tensor, scales: Scales | None) -> None:
+    """Warns if one scale for all probabilities rounds most of a row's weight to zero."""
+    if not may_be_diffuse(site, p.shape[-1], p, scales):
         return
-    if keys <= formats[0].limits[1] or type(p) is not Tensor or p.is_meta or p.numel() == 0:
-        return
+    formats = site.settings.arithmetic._formats
+    assert scales is not None
+    assert formats is not None
     if p.is_cuda and not site.in_float:
-        if keys < 2 * _checked.get(settings, 0) or torch.cuda.is_current_stream_capturing():
-            return
-        _checked[settings] = keys
+        _checked[site.settings] = p.shape[-1]
     p = p.detach()
     lost = p.where(p.abs() <= scales[0] / 2, 0).sum(-1, dtype=torch.float32)
     if (lost > 0.5).any():

@@ -62,6 +62,21 @@ def _convolution(
     )
 
 
+def _fused(*arguments: Any) -> list[Tensor]:
+    *convolution, _, _, _, _, keeps_values, out_scale, _, out_format, _ = arguments
+    values = _contraction(*convolution)
+    outputs = [values] if keeps_values else []
+    if out_scale is not None:
+        dtype = torch.uint8 if out_format.startswith("u") else torch.int8
+        outputs.append(torch.empty_like(values, dtype=dtype))
+    return outputs
+
+
+def _attention(*arguments: Any) -> Tensor:
+    (batch, heads, queries, _), v, dtype = arguments[0].shape, arguments[8], arguments[-1]
+    return v.new_empty((batch, queries, heads, v.shape[3]), dtype=dtype).transpose(1, 2)
+
+
 def _ranges(values: Tensor, dims: int) -> Tensor:
     return values.new_empty((math.prod(values.shape[:dims]), 2), dtype=torch.float32)
 
@@ -100,6 +115,8 @@ def _lookup_gradient(grad: Tensor, p: Tensor, *others: object) -> Tensor:
 
 register_fake("approx_linear::linear", _contraction)
 register_fake("approx_linear::conv2d", _contraction)
+register_fake("approx_linear::fused", _fused)
+register_fake("approx_linear::attention", _attention)
 register_fake("approx_linear::ranges", _ranges)
 register_fake("approx_linear::scales", _scales)
 register_fake("approx_linear::quantize", _quantize)

@@ -21,6 +21,10 @@ struct Shape {
   int64_t pixels = 0;              // of the padded images of one group
   bool rows_are_adjacent = false;  // in the output
 
+  // Of a fused layer: whether it has a tail, and the tile for which its weights come expanded.
+  bool has_tail = false;
+  int expanded_tile = 0;
+
   int64_t depth() const { return channels * taps; }
   // A kernel that swaps the operands takes the weights as its rows.
   int64_t kernel_rows(bool swapped) const { return swapped ? columns : rows; }

@@ -54,14 +54,14 @@ class Converter {
         quantises_(problem.source.needs_quantising()) {}
 
   void select(int64_t group, int64_t image) {
-    if (!quantises_ || source_.scales.index(group, image) == selected_) return;
+    if (!source_.scales.data || source_.scales.index(group, image) == selected_) return;
     selected_ = source_.scales.index(group, image);
     quantiser_ = Quantiser(source_.scales.at(group, image), source_.format);
   }
 
   // Fills `bytes` with the code of a real zero.
   void pad(uint8_t* codes, int64_t bytes) const {
-    const int zero = quantises_ ? static_cast<int>(quantiser_.zero) : 0;
+    const int zero = static_cast<int>(quantiser_.zero);
     if (code_bytes_ == 2) {
       std::fill_n(reinterpret_cast<uint16_t*>(codes), bytes / 2, zero);
     } else {

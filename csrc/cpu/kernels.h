@@ -3,6 +3,7 @@
 
 #include "core/gradients.h"
 #include "core/problem.h"
+#include "core/tail.h"
 #include "cpu/settings.h"
 #include "multiplier/multiplier.h"
 
@@ -16,6 +17,7 @@ int thread_count();
 void find_ranges(const RangeProblem& problem, Isa isa);
 void encode(const EncodeProblem& problem, Isa isa);
 void poison(const PoisonProblem& problem);
+void apply_tail(const TailProblem& problem, Isa isa);
 
 // The codes are unpadded, with their channels last. Sums are made tile by tile where they are used,
 // so no kernel needs scratch memory.

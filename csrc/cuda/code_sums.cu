@@ -1,4 +1,5 @@
-// Sums the 16-bit codes of each row of an operand, for the other operand's zero point.
+// Sums the 16-bit codes of each row of an operand, for the other operand's zero point, and the
+// offsets of their limbs.
 #include "cuda/launch.cuh"
 #include "cuda/stages.h"
 #include "cuda/vector.cuh"
@@ -15,7 +16,7 @@ struct CodeRows {
   int total;     // in all groups
   int lanes;     // that share a row
   int sign_bit;  // 0 for unsigned codes
-  RowSums* out;
+  CodeSumsRequest request;
 };
 
 __global__ __launch_bounds__(kThreads) void code_sums_kernel(const __grid_constant__ CodeRows a) {
@@ -23,18 +24,22 @@ __global__ __launch_bounds__(kThreads) void code_sums_kernel(const __grid_consta
   const int lane = threadIdx.x % a.lanes, block = a.codes.block;
   const auto [group, row] = a.count.divide(min(index, a.total - 1));
   const uint16_t* codes = a.codes.of_group<uint16_t>(group) + a.window.first_pixel(row) * block;
-  int64_t sum = 0;
+  const int64_t* offsets = a.request.offsets;
+  RowSums sums{};
 #pragma unroll 4
   for (int k = lane; k < a.window.taps * a.channels.value(); k += a.lanes) {
     const auto [tap, channel] = a.channels.divide(k);
-    sum += (codes[a.window.tap_pixel(tap) * block + channel] ^ a.sign_bit) - a.sign_bit;
+    const int code = codes[a.window.tap_pixel(tap) * block + channel];
+    sums.code_sum += (code ^ a.sign_bit) - a.sign_bit;
+    if (offsets) sums.table_offset += __ldg(offsets + (code & ((1 << a.request.bits) - 1)));
   }
-  sum = warp_sum(sum, a.lanes);
-  if (lane == 0 && index < a.total) a.out[index] = {sum, 0};
+  sums = {warp_sum(sums.code_sum, a.lanes), warp_sum(sums.table_offset, a.lanes)};
+  if (lane == 0 && index < a.total) a.request.out[index] = sums;
 }
 
 void add_code_sums(const Problem& p, const Codes& codes, const Window& window,
-                   OperandParams& operand, RowSums* out) {
+                   OperandParams& operand, CodeSumsRequest request) {
+  if (!request.out) return;
   int lanes = 1;
   while (lanes < kWarp && lanes * 16 < p.depth()) lanes *= 2;
   const CodeRows rows{codes,
@@ -44,23 +49,18 @@ void add_code_sums(const Problem& p, const Codes& codes, const Window& window,
                       p.groups * operand.count,
                       lanes,
                       operand.format.is_signed ? 0x8000 : 0,
-                      out};
+                      request};
   const unsigned blocks = ceil_div(rows.total, kThreads / lanes);
   launch({"code sums kernel", blocks, kThreads}, code_sums_kernel, rows);
-  operand.sums = out;
+  operand.sums = request.out;
 }
 
 }  // namespace
 
-Problem with_code_sums(const Problem& p, RowSums* out) {
+Problem with_code_sums(const Problem& p, CodeSumsRequest rows, CodeSumsRequest columns) {
   Problem summed = p;
-  if (p.epilogue.columns.has_zero_point) {
-    add_code_sums(p, p.x, p.window, summed.epilogue.rows, out);
-    out += int64_t{p.groups} * p.rows;
-  }
-  if (p.epilogue.rows.has_zero_point) {
-    add_code_sums(p, p.w, Window::consecutive(p.window.taps), summed.epilogue.columns, out);
-  }
+  add_code_sums(p, p.x, p.window, summed.epilogue.rows, rows);
+  add_code_sums(p, p.w, Window::consecutive(p.window.taps), summed.epilogue.columns, columns);
   return summed;
 }
 

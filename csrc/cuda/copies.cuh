@@ -5,6 +5,13 @@
 
 namespace approx::cuda {
 
+// They came with Ampere, as did the mma shapes that the kernels use.
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasAsyncCopies = true;
+#else
+constexpr bool kHasAsyncCopies = false;
+#endif
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

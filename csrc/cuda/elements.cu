@@ -15,14 +15,7 @@ __device__ void apply(const DequantiseProblem& p, const Quantiser& quantiser,
   Vector<Out, kCount> results;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) results[i] = Out(p(quantiser, static_cast<float>(values[i])));
-  if constexpr (kCount == 1) {
-    results.store(out);
-  } else {  // nvcc splits an ordinary store among the branches that lead to it.
-    constexpr int kStores = sizeof results / sizeof(uint4);
-    const auto words = bit_cast<Vector<uint4, kStores>>(results);
-#pragma unroll
-    for (int i = 0; i < kStores; ++i) __stwb(reinterpret_cast<uint4*>(out) + i, words[i]);
-  }
+  results.store_whole(out);
 }
 
 // Few values clip, so the gradient is not read and hardly written.

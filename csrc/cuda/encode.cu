@@ -88,8 +88,15 @@ __global__ __launch_bounds__(kThreads) void encode_kernel(EncodeProblem p, Items
     const auto [y, x] = items.width.divide(within);
     const int channel = vector * kCount;
 
-    const auto values =
-        load_channels<Value, kCount>(source, source.locate(group, image, y, x), channel);
+    const int64_t at = source.locate(group, image, y, x);
+    auto values = load_channels<Value, kCount>(source, at, channel);
+    if constexpr (std::is_same_v<Convert, Copy> && sizeof(Value) <= 2) {
+      if (at < 0 && source.has_zero_point()) {
+        const auto zero = static_cast<Value>(source.scales.at(group, image).zero_point);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) values[i] = zero;
+      }
+    }
     if (!has_one_scale) convert = Convert(source, group, image);
     Vector<Code, kCount> codes;
 #pragma unroll

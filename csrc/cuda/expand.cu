@@ -1,5 +1,6 @@
 // Expands the columns' codes into terms, as [group][tile][pass][step][unit][column][16 bytes].
 // That is the tensor cores' layout in shared memory, so a stage is one contiguous copy.
+#include "cuda/fragments.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/terms.cuh"
 
@@ -23,7 +24,7 @@ __global__ __launch_bounds__(kThreads) void expand_kernel(const __grid_constant_
   const auto [outer, in_tile] = grid.tile.divide(min(item, grid.count - 1));
   const auto [tile_index, step] = grid.steps.divide(outer);
   const auto [group, tile] = grid.tiles.divide(tile_index);
-  const int column = min(tile * grid.tile.value() + in_tile, p.columns - 1);
+  const int column = min(tile * grid.tile.value() + column_at(in_tile), p.columns - 1);
   const uint8_t* w = p.w.of_group<uint8_t>(group) + column * p.padded_depth();
 
   // Terms past the last channel are zero, which silences whatever the rows hold there.

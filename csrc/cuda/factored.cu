@@ -4,6 +4,7 @@
 // address. It looks their terms up in shared memory, straight into the tensor cores' fragments.
 // The columns were expanded beforehand, so the planner gives that role to the smaller operand.
 // Two or three blocks share a multiprocessor, and one multiplies while another stores.
+#include "cuda/fragments.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/store.cuh"
 #include "cuda/tensor_cores.cuh"
@@ -22,27 +23,33 @@ struct FactoredGrid {
 };
 
 // A batch is what the tensor cores run while the next is expanded. A stage is two batches.
-template <int kWidth, int kColumns>
+template <class Cores, int kWidth, int kColumns>
 struct Layout {
-  static constexpr int kBatchSteps = kWidth == 1 ? 1 : 2;  // k-steps of 32 bytes
-  static constexpr int kStages = kWidth / kBatchSteps;     // in a step
+  // In k-steps of 32 bytes. Cards without wgmma may have 100 KiB, and shorter stages let two blocks
+  // share that.
+  static constexpr int kBatchSteps = kWidth > 1 && std::is_same_v<Cores, Wgmma> ? 2 : 1;
+  static constexpr int kStages = kWidth / kBatchSteps;  // in a step
   static constexpr int kStepBytes = 32 * kColumns, kStageBytes = 2 * kBatchSteps * kStepBytes;
-  using Staging = Tile<uint32_t, kFactoredRows, kColumns, kGroupThreads>;
 
   union {
     struct {
       uint32_t table[kCodes][kWarp];  // a copy for each lane, so that no look-up conflicts
       char slots[kSlots][kStageBytes];
     } operands;
-    Staging staging;
+    Tile<uint32_t, kFactoredRows, kColumns, kGroupThreads> staging;
+    TileParams<uint32_t, kFactoredRows, kColumns> params;
   };
   uint64_t barriers[kSlots];
 };
+static_assert(sizeof(Layout<Mma, 4, 64>) <= factored_bytes(false, 64) &&
+              sizeof(Layout<Mma, 4, 128>) <= factored_bytes(false, 128) &&
+              sizeof(Layout<Wgmma, 4, 64>) <= factored_bytes(true, 64) &&
+              sizeof(Layout<Wgmma, 4, 128>) <= factored_bytes(true, 128));
 
 // Which rows a thread holds is free to choose. These put a warp's sums on 32 different banks.
 __device__ __forceinline__ int row_in_tile(int r) {
   const int quad = threadIdx.x % kWarp / 4;
-  return threadIdx.x / kWarp * kWarp + quad / 2 * 8 + quad % 2 + 2 * r;
+  return threadIdx.x / kWarp * kWarp + quad / 4 * 16 + quad % 4 + 4 * r;
 }
 
 struct Place {
@@ -170,9 +177,10 @@ __device__ __forceinline__ void expand_rows(const uint32_t (&table)[kCodes][kWar
 
 template <class Cores, int kWidth, int kColumns>
 __device__ __forceinline__ void multiply_tile(const Stage& p, const FactoredGrid& grid,
-                                              const Place& place, Layout<kWidth, kColumns>& shared,
+                                              const Place& place,
+                                              Layout<Cores, kWidth, kColumns>& shared,
                                               uint32_t (&sums)[2][kColumns / 2]) {
-  using L = Layout<kWidth, kColumns>;
+  using L = Layout<Cores, kWidth, kColumns>;
   const Terms& terms = grid.terms;
   const int first = blockIdx.y * grid.steps_per_split, passes = terms.passes.count;
   const int steps = min(grid.steps_per_split, terms.count - first);
@@ -229,32 +237,58 @@ __device__ __forceinline__ void multiply_tile(const Stage& p, const FactoredGrid
   for (int i = 0; i < kColumns; ++i) pin(sums[i % 2][i / 2]);
 }
 
-template <class Cores, int kWidth, int kColumns>
-__global__ __launch_bounds__(kGroupThreads, kColumns == 64 ? 3 : 2) void factored_kernel(
-    const __grid_constant__ Stage stage, const __grid_constant__ FactoredGrid grid) {
-  if constexpr (Cores::kIsCompiled) {
-    extern __shared__ __align__(128) char memory[];
-    auto& shared = *reinterpret_cast<Layout<kWidth, kColumns>*>(memory);
-    const Place place(grid);
-    uint32_t sums[2][kColumns / 2] = {};
-    multiply_tile<Cores>(stage, grid, place, shared, sums);
-
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const int half = i / (kColumns / 2), j = i % (kColumns / 2);
-      const int column = j / 4 * 8 + threadIdx.x % 4 * 2 + j % 2;
-      shared.staging.sums[row_in_tile(2 * half + j / 2 % 2)][column] = sums[half][j];
+template <int kColumns>
+__device__ __forceinline__ void store_vectors(const Stage& stage, const Destination& to,
+                                              const Place& place,
+                                              TileParams<uint32_t, kFactoredRows, kColumns>& params,
+                                              const uint32_t (&sums)[2][kColumns / 2]) {
+  const int column = place.column_tile * kColumns;
+  const Quantiser quantiser = to.tail.quantiser();
+  params.template fill<kGroupThreads>(stage, place.group, place.row, column, threadIdx.x);
+  __syncthreads();
+#pragma unroll 1
+  for (int part = 0; part < kColumns / 16 && column + part / 2 * 32 < stage.columns; ++part) {
+    uint32_t own[16];
+    if (part % 2 == 0) {
+      select_part(sums[0], part / 2, own);
+    } else {
+      select_part(sums[1], part / 2, own);
     }
-    shared.staging.store(
-        stage, {place.group, place.row, stage.rows, place.column_tile * kColumns, blockIdx.y == 0});
-  } else {
-    __trap();  // A Hopper GPU was made to run the PTX, which has no wgmma.
+    const int row = row_in_tile(part % 2 * 2);
+    params.template store<true>(stage, to, quantiser, row, row + 4, part / 2 * 32, own);
   }
 }
 
 template <class Cores, int kWidth, int kColumns>
-void launch_factored(const Stage& p, const Terms& terms, const void* expanded, int splits) {
+__global__ __launch_bounds__(kGroupThreads, kColumns == 64 ? 3 : 2) void factored_kernel(
+    const __grid_constant__ Stage stage, const __grid_constant__ FactoredGrid grid,
+    const __grid_constant__ Destination to) {
+  if constexpr (Cores::kIsCompiled) {
+    extern __shared__ __align__(128) char memory[];
+    auto& shared = *reinterpret_cast<Layout<Cores, kWidth, kColumns>*>(memory);
+    const Place place(grid);
+    const int column = place.column_tile * kColumns;
+    prefetch_residual(stage, to, place.group, place.row + threadIdx.x, column, kColumns);
+    uint32_t sums[2][kColumns / 2] = {};
+    multiply_tile<Cores>(stage, grid, place, shared, sums);
+
+    __syncthreads();
+    if (to.has_vectors) return store_vectors(stage, to, place, shared.params, sums);
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      const int half = i / (kColumns / 2), j = i % (kColumns / 2);
+      const int own = column_at(j / 4 * 8 + j % 2) + threadIdx.x % 4 * 4;
+      shared.staging.sums[row_in_tile(2 * half + j / 2 % 2)][own] = sums[half][j];
+    }
+    shared.staging.store(stage, {place.group, place.row, stage.rows, column, blockIdx.y == 0});
+  } else {
+    __trap();  // The GPU was made to run the code of an older one.
+  }
+}
+
+template <class Cores, int kWidth, int kColumns>
+void launch_factored(const Stage& p, const Terms& terms, const void* expanded, int splits,
+                     const Tail* tail) {
   const FactoredGrid grid{.terms = terms,
                           .expanded = static_cast<const char*>(expanded),
                           .vectors_per_tap = p.padded_channels / kVectorCodes,
@@ -263,8 +297,8 @@ void launch_factored(const Stage& p, const Terms& terms, const void* expanded, i
                           .steps_per_split = ceil_div(terms.count, splits)};
   const dim3 blocks(p.groups * grid.row_tiles * grid.column_tiles,
                     ceil_div(terms.count, grid.steps_per_split));
-  launch({"factored kernel", blocks, kGroupThreads, sizeof(Layout<kWidth, kColumns>)},
-         factored_kernel<Cores, kWidth, kColumns>, p, grid);
+  launch({"factored kernel", blocks, kGroupThreads, sizeof(Layout<Cores, kWidth, kColumns>)},
+         factored_kernel<Cores, kWidth, kColumns>, p, grid, Destination(p, tail));
 }
 
 template <class Cores, int kColumns>
@@ -277,11 +311,11 @@ auto launcher(int width) {
 }  // namespace
 
 void factored(const Stage& stage, const Terms& terms, const void* expanded,
-              const FactoredSettings& settings) {
+              const FactoredSettings& settings, const Tail* tail) {
   const bool is_128 = settings.tile_columns == 128;
   const auto by_width = settings.wgmma ? (is_128 ? launcher<Wgmma, 128> : launcher<Wgmma, 64>)
                                        : (is_128 ? launcher<Mma, 128> : launcher<Mma, 64>);
-  by_width(terms.passes.width)(stage, terms, expanded, settings.splits);
+  by_width(terms.passes.width)(stage, terms, expanded, settings.splits, tail);
 }
 
 }  // namespace approx::cuda

@@ -6,6 +6,7 @@
 #include "core/gradients.h"
 #include "core/problem.h"
 #include "core/shape.h"
+#include "core/tail.h"
 #include "cuda/settings.h"
 
 namespace approx::cuda {
@@ -23,7 +24,12 @@ void poison(const PoisonProblem& problem);
 
 // The codes are laid out as the settings' Plan asks, and `scratch` has its scratch_bytes.
 void multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
-              const Settings& settings, const Device& device, void* scratch);
+              const Settings& settings, const Device& device, void* scratch, const Fusion& fusion);
+
+// Writes Fusion::w_terms, which takes expanded_weight_bytes(). Only the problem's weights are read.
+void expand_weights(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
+                    void* out);
+void apply_tail(const TailProblem& problem);
 
 void dequantise(const DequantiseProblem& problem);
 void mask(const MaskProblem& problem);

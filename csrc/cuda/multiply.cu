@@ -1,8 +1,11 @@
 // Runs a kernel's settings as a sequence of launches.
+#include "cuda/dense.cuh"
+#include "cuda/dense_runs.h"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/scratch.h"
 #include "cuda/stages.h"
+#include "multiplier/limbs.h"
 
 namespace approx::cuda {
 namespace {
@@ -66,6 +69,7 @@ struct Runner {
   const Multiplier& multiplier;
   const Device& device;
   void* memory;
+  const Fusion& fusion;
 
   void operator()(const ReduceSettings& s) const {
     if (spec().family != Family::Table) return reduce(functor_stage(), multiplier, s);
@@ -93,6 +97,32 @@ struct Runner {
     const Scratch scratch(shape, spec(), s);
     run_stages(scratch, s.swapped, &table().factors, 0,
                [&](Stages& stages) { run_terms(stages, scratch, table().factors, s); });
+  }
+
+  void operator()(const DenseSettings& s) const {
+    const Scratch scratch(shape, spec(), s);
+    if (!spec().is_function()) {
+      return run_stages(scratch, false, &table().factors, 0,
+                        [&](Stages& stages) { run_dense(stages.next(1), scratch, s); });
+    }
+    if (!spec().is_float()) {
+      const LimbTables limbs = limb_tables(multiplier);
+      const auto request = [&](bool wanted, int64_t offset, bool has_offsets, int operand) {
+        return CodeSumsRequest{static_cast<RowSums*>(wanted ? at(offset) : nullptr),
+                               has_offsets ? limbs.offsets[operand] : nullptr,
+                               (operand == kX ? spec().x : spec().w).bits};
+      };
+      const auto rows =
+          request(scratch.row_sums, scratch.row_sums_at, scratch.factors.has_x_offset, kX);
+      const auto columns =
+          request(scratch.column_sums, scratch.column_sums_at, scratch.factors.has_w_offset, kW);
+      return run_dense({with_code_sums(problem, rows, columns)}, scratch, s);
+    }
+    // NaN, Inf and extreme magnitudes have no exact terms. The tiled kernel then does it all again.
+    auto* out_of_range = static_cast<int*>(at(scratch.flag_at));
+    clear(out_of_range, sizeof(int));
+    run_dense({problem}, scratch, s);
+    tiled({problem}, multiplier, {.tile_size = 128}, out_of_range);
   }
 
   void operator()(const PanelSettings& s) const {
@@ -124,7 +154,11 @@ struct Runner {
 
   // Anything but an 8-bit table runs in a single stage.
   Stage functor_stage() const {
-    return {spec().is_float() ? problem : with_code_sums(problem, static_cast<RowSums*>(memory))};
+    auto* sums = static_cast<RowSums*>(memory);
+    const Epilogue& out = problem.epilogue;
+    const int64_t rows = out.columns.has_zero_point ? int64_t{problem.groups} * problem.rows : 0;
+    return {with_code_sums(problem, {rows != 0 ? sums : nullptr},
+                           {out.rows.has_zero_point ? sums + rows : nullptr})};
   }
 
   // Runs a table's main kernels between the row sums and the finishing pass, where the scratch
@@ -168,8 +202,33 @@ struct Runner {
                      Passes(scratch.factors.terms), first, lesser(per_round, steps - first)};
       };
       const Stage stage = stages.next(s.splits);
-      expand(stage, terms(columns), s.tile_columns, expanded);
-      factored(stage, terms(1 - columns), expanded, s);
+      const bool is_ready = &data == &table().factors && comes_expanded(shape, s);
+      if (!is_ready) expand(stage, terms(columns), s.tile_columns, expanded);
+      factored(stage, terms(1 - columns), is_ready ? fusion.w_terms : expanded, s, fusion.tail);
+    }
+  }
+
+  void run_dense(const Stage& stage, const Scratch& scratch, const DenseSettings& s) const {
+    const auto kernel = spec().is_float()                     ? dense<float>
+                        : dense_sum_bytes(shape, spec()) == 8 ? dense<int64_t>
+                                                              : dense<uint32_t>;
+    int64_t first = 0, end = 0;
+    int number = 0;
+    for (const LimbSpec::Run& run : dense_runs(spec())) {
+      for (end += run.terms * dense_steps_per_term(shape, spec()); first < end; ++number) {
+        const DenseRound round{
+            .rows = at(scratch.expanded_rows_at),
+            .columns = at(scratch.expanded_at),
+            .partial = at(scratch.partial_at),
+            .steps = static_cast<int>(lesser<int64_t>(s.steps_per_round, end - first)),
+            .shift = run.shift,
+            .is_first = number == 0,
+            .is_last = number == s.rounds - 1};
+        expand_dense(stage, multiplier, round, first, device,
+                     static_cast<int*>(at(scratch.flag_at)));
+        kernel(stage, round, s.wgmma, device, fusion.tail);
+        first += round.steps;
+      }
     }
   }
 };
@@ -177,8 +236,16 @@ struct Runner {
 }  // namespace
 
 void multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
-              const Settings& settings, const Device& device, void* scratch) {
-  std::visit(Runner{problem, shape, multiplier, device, scratch}, settings);
+              const Settings& settings, const Device& device, void* scratch, const Fusion& fusion) {
+  std::visit(Runner{problem, shape, multiplier, device, scratch, fusion}, settings);
+}
+
+void expand_weights(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
+                    void* out) {
+  const Terms terms{reinterpret_cast<const uint32_t*>(multiplier.table().factors.terms[kW]),
+                    Passes(multiplier.spec.table.factors.terms), 0,
+                    static_cast<int>(factored_steps(shape))};
+  expand(problem, terms, shape.expanded_tile, out);
 }
 
 }  // namespace approx::cuda

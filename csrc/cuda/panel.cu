@@ -196,9 +196,7 @@ class PanelBlock {
 
 // A block stays resident and takes tile after tile, so it copies the table only once.
 template <class Entries, bool kSharedTable>
-__global__ __launch_bounds__(kPanelThreads,
-                             1) void panel_kernel(const __grid_constant__ Stage stage,
-                                                  const __grid_constant__ PanelGrid grid) {
+__device__ __forceinline__ void run_tiles(const Stage& stage, const PanelGrid& grid) {
   extern __shared__ uint4 shared[];
   auto& panels = *reinterpret_cast<Panels<Entries::kBytes>*>(shared);
   const auto* table = static_cast<const uint4*>(grid.table);
@@ -216,6 +214,17 @@ __global__ __launch_bounds__(kPanelThreads,
     PanelBlock<Entries> block(stage, grid, panels, tile);
     block.multiply(table);
     block.store();
+  }
+}
+
+template <class Entries, bool kSharedTable>
+__global__ __launch_bounds__(kPanelThreads,
+                             1) void panel_kernel(const __grid_constant__ Stage stage,
+                                                  const __grid_constant__ PanelGrid grid) {
+  if constexpr (kHasAsyncCopies) {
+    run_tiles<Entries, kSharedTable>(stage, grid);
+  } else {
+    __trap();  // The GPU was made to run the code of an older one.
   }
 }
 

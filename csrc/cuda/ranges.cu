@@ -19,6 +19,17 @@ struct Extremes {
   }
 };
 
+__device__ uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+#endif
+}
+
 // blockIdx.y is the part of a row.
 template <class Value>
 __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
@@ -40,8 +51,7 @@ __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
       found.add(static_cast<float>(values[i]));
     }
 
-    uint2 ends{__reduce_max_sync(kAllLanes, found.below),
-               __reduce_max_sync(kAllLanes, found.above)};
+    uint2 ends{warp_max(found.below), warp_max(found.above)};
     if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = ends;
     __syncthreads();
     if (threadIdx.x == 0) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/epilogue.h"
+#include "cuda/dense_runs.h"
 
 namespace approx::cuda {
 
@@ -15,6 +16,11 @@ int64_t expanded_step_bytes(const FactorSpec& factors) {
   return int64_t{kFactoredStep} * Passes(factors.terms).terms();
 }
 
+int64_t expanded_weight_bytes(const Shape& shape, const Spec& spec) {
+  return shape.groups * round_up(shape.columns, shape.expanded_tile) * factored_steps(shape) *
+         expanded_step_bytes(spec.table.factors);
+}
+
 Scratch::Scratch(const Shape& shape, const Spec& spec, const ReduceSettings& settings) {
   allocate_sums(shape, settings.shared_table && spec.table.planes > 1);
 }
@@ -22,7 +28,22 @@ Scratch::Scratch(const Shape& shape, const Spec& spec, const ReduceSettings& set
 Scratch::Scratch(const Shape& shape, const Spec& spec, const FactoredSettings& settings)
     : factors(spec.table.factors) {
   allocate_sums(shape, settings.splits > 1 || settings.rounds > 1 || shape.has_int64_sums);
-  allocate_expanded(shape, settings);
+  if (!comes_expanded(shape, settings)) allocate_expanded(shape, settings);
+}
+
+Scratch::Scratch(const Shape& shape, const Spec& spec, const DenseSettings& settings)
+    : factors(spec.is_function() ? FactorSpec{0, spec.limbs.has_x_offset, spec.limbs.has_w_offset}
+                                 : spec.table.factors) {
+  allocate_sums(shape, false);
+  const int64_t rows = round_up(shape.rows, kDenseTile);
+  const int64_t columns = round_up(shape.columns, kDenseTile);
+  const int64_t line_bytes = int64_t{settings.steps_per_round} * kDenseStepBytes;
+  expanded_rows_at = allocate(shape, rows * line_bytes);
+  expanded_at = allocate(shape, columns * line_bytes);
+  if (settings.rounds > 1) {
+    partial_at = allocate(shape, rows * columns * dense_sum_bytes(shape, spec));
+  }
+  if (spec.is_float()) flag_at = allocate(shape, sizeof(int));
 }
 
 Scratch::Scratch(const Shape& shape, const Spec& spec, const PanelSettings& settings) {

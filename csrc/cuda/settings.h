@@ -44,6 +44,25 @@ struct FactoredSettings {
   int rounds = 1;         // launches that share K, to bound the scratch memory
 };
 
+// The most shared memory of a factored block.
+constexpr int factored_bytes(bool wgmma, int tile_columns) {
+  return (wgmma ? (32 + tile_columns / 2) << 10 : tile_columns == 64 ? 48 << 10 : 73 << 10) + 32;
+}
+
+// The dense form multiplies operands that are both expanded in memory: slabs of 128 lines, a step
+// of 128 bytes at a time. Rows and columns are padded to whole tiles.
+constexpr int kDenseLines = 128, kDenseStepBytes = 128, kDenseTile = 256;
+
+// The codes whose terms fill 16 bytes.
+inline int dense_unit(const Spec& spec) { return spec.is_float() ? 8 : 16; }
+
+struct DenseSettings {
+  static constexpr Kernel kKernel = Kernel::Factored;
+  bool wgmma = false;       // in place of mma
+  int steps_per_round = 1;  // bounds the scratch memory, and keeps integer sums within 32 bits
+  int rounds = 1;
+};
+
 // The factored kernel walks K once for every `width` terms, which share a 32-bit word.
 struct Passes {
   int width, count;
@@ -105,6 +124,6 @@ constexpr bool rounds_to_16_bits(const AccumulatorSpec& a) {
 }
 
 using Settings = std::variant<OrderedSettings, ReduceSettings, DirectSettings, TiledSettings,
-                              FactoredSettings, PanelSettings, ResidualSettings>;
+                              FactoredSettings, DenseSettings, PanelSettings, ResidualSettings>;
 
 }  // namespace approx::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/device.h"
+#include "core/tail.h"
 #include "cuda/settings.h"
 #include "cuda/stage.h"
 
@@ -14,9 +15,14 @@ struct SumsRequest {
 
 void row_sums(const Problem& problem, SumsRequest rows, SumsRequest columns);
 
-// The same for 16-bit codes, whose sums only zero points need. Returns the problem with its
-// epilogue pointing at them. `out` has room for every row and column that needs a sum.
-Problem with_code_sums(const Problem& problem, RowSums* out);
+struct CodeSumsRequest {
+  RowSums* out;                      // null when this side needs none
+  const int64_t* offsets = nullptr;  // by the low `bits` of a code; may be null
+  int bits = 16;
+};
+
+// The same for 16-bit codes. Returns the problem with its epilogue pointing at the sums.
+Problem with_code_sums(const Problem& problem, CodeSumsRequest rows, CodeSumsRequest columns);
 
 // For every multiplier.
 void reduce(const Stage& stage, const Multiplier& multiplier, const ReduceSettings& settings);
@@ -25,8 +31,9 @@ void reduce(const Stage& stage, const Multiplier& multiplier, const ReduceSettin
 void reduce_plane(const Stage& stage, const uint16_t* plane, const ReduceSettings& settings,
                   const Device& device);
 
-// For a multiplier whose Spec is_function().
-void tiled(const Stage& stage, const Multiplier& multiplier, const TiledSettings& settings);
+// For a multiplier whose Spec is_function(). With `only_if`, nothing runs while that is 0.
+void tiled(const Stage& stage, const Multiplier& multiplier, const TiledSettings& settings,
+           const int* only_if = nullptr);
 void direct(const Stage& stage, const Multiplier& multiplier);
 
 // For every multiplier, through the problem's accumulator.
@@ -52,7 +59,7 @@ struct Terms {
 void expand(const Problem& problem, const Terms& terms, int tile_columns, void* expanded);
 
 void factored(const Stage& stage, const Terms& terms, const void* expanded,
-              const FactoredSettings& settings);
+              const FactoredSettings& settings, const Tail* tail);
 
 // Takes sums that were added up in `partial` through the problem's own epilogue.
 void finish(const Problem& problem, const Epilogue& partial);

@@ -4,7 +4,8 @@
 
 namespace approx::cuda {
 
-void tiled(const Stage& p, const Multiplier& multiplier, const TiledSettings& settings) {
+void tiled(const Stage& p, const Multiplier& multiplier, const TiledSettings& settings,
+           const int* only_if) {
   const int size = settings.tile_size;
   const int row_tiles = ceil_div(p.rows, size), column_tiles = ceil_div(p.columns, size);
   const unsigned blocks = p.groups * row_tiles * column_tiles;
@@ -15,7 +16,7 @@ void tiled(const Stage& p, const Multiplier& multiplier, const TiledSettings& se
     return size == 128 ? tiled_kernel<Functor, kLargest> : tiled_kernel<Functor, 64>;
   };
   launch_functor({"tiled kernel", blocks, kTiledThreads}, p,
-                 TiledGrid{row_tiles, column_tiles, p.channels}, multiplier,
+                 TiledGrid{row_tiles, column_tiles, p.channels, only_if}, multiplier,
                  size == 128 ? CompiledKernel::Tiled128 : CompiledKernel::Tiled64, instantiate);
 }
 

@@ -16,6 +16,7 @@ constexpr int kTiledThreads = 256;
 
 struct TiledGrid {
   Divisor row_tiles, column_tiles, channels;
+  const int* only_if;  // If it is given and holds 0, the kernel does nothing.
 };
 
 template <class Functor, int kTile>
@@ -82,26 +83,27 @@ class Tiled {
                                                       const Functor& functor, int group, int row,
                                                       int column, Operands& operands,
                                                       Sum (&sums)[kOwn][kOwn]) {
-    const int depth = p.padded_depth(), own_k = threadIdx.x % kStep;
+    const int depth = p.window.taps * p.channels, own_k = threadIdx.x % kStep;
     const auto fetched_line = [](int i) -> int { return (i * kThreads + threadIdx.x) / kStep; };
     const Code* x = p.x.of_group<Code>(group);
     const Code* w = p.w.of_group<Code>(group);
 
     // Lines and values of k past the end repeat the last one, and reach no output.
     if (const int i = threadIdx.x; i < kTile) {
-      operands.x_starts[i] = p.window.first_pixel(min(row + i, p.rows - 1)) * p.channels;
-      operands.w_starts[i] = min(column + i, p.columns - 1) * depth;
+      operands.x_starts[i] = p.window.first_pixel(min(row + i, p.rows - 1)) * p.padded_channels;
+      operands.w_starts[i] = min(column + i, p.columns - 1) * p.padded_depth();
     }
     __syncthreads();
     Code x_codes[kFetches], w_codes[kFetches];
     const auto fetch = [&](int first) {
       const int k = min(first + own_k, depth - 1);
       const auto tap = grid.channels.divide(k);
-      const int offset = p.window.tap_pixel(tap.quotient) * p.channels + tap.remainder;
+      const int offset = p.window.tap_pixel(tap.quotient) * p.padded_channels + tap.remainder;
+      const int padded_k = tap.quotient * p.padded_channels + tap.remainder;
 #pragma unroll
       for (int i = 0; i < kFetches; ++i) {
         x_codes[i] = __ldg(x + (operands.x_starts[fetched_line(i)] + offset));
-        w_codes[i] = __ldg(w + (operands.w_starts[fetched_line(i)] + k));
+        w_codes[i] = __ldg(w + (operands.w_starts[fetched_line(i)] + padded_k));
       }
     };
 
@@ -168,6 +170,7 @@ __global__ __launch_bounds__(kTiledThreads,
                              2) void tiled_kernel(const __grid_constant__ Stage stage,
                                                   const __grid_constant__ TiledGrid grid,
                                                   Functor functor) {
+  if (grid.only_if && *grid.only_if == 0) return;
   if constexpr (requires { Functor::kTableBytes; }) {
     __shared__ uint4 table[Functor::kTableBytes / 16];
     share_table<kTiledThreads>(functor, table);  // The tile's first barrier makes it visible.

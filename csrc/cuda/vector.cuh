@@ -10,6 +10,7 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 
 // Makes the compiler hold a value in a register here, and neither compute it later nor again.
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // Copied by as few instructions as its size allows.
 template <class T, int kCount>
@@ -24,6 +25,22 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
   __device__ static Vector load(const T* from) { return *reinterpret_cast<const Vector*>(from); }
   __device__ void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
+
+  // To global memory. nvcc splits an ordinary store among the branches that lead to it.
+  __device__ __forceinline__ void store_whole(T* to) const {
+    if constexpr (sizeof(Vector) >= 16) {
+      constexpr int kStores = sizeof(Vector) / 16;
+      const auto words = bit_cast<Vector<uint4, kStores>>(*this);
+#pragma unroll
+      for (int i = 0; i < kStores; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
+    } else if constexpr (sizeof(Vector) == 8) {
+      __stwb(reinterpret_cast<uint2*>(to), bit_cast<uint2>(*this));
+    } else if constexpr (sizeof(Vector) == 4) {
+      __stwb(reinterpret_cast<uint32_t*>(to), bit_cast<uint32_t>(*this));
+    } else {
+      store(to);
+    }
+  }
 };
 
 // 16 bytes that stay in four registers. A Vector of bytes would take sixteen.

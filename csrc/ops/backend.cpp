@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "core/debug.h"
 #include "cpu/kernels.h"
@@ -14,11 +15,28 @@ namespace {
 // A discarded branch of `if constexpr` needs no definitions, so the CPU build links without them.
 #ifdef APPROX_LINEAR_WITH_CUDA
 constexpr bool kWithCuda = true;
-constexpr bool kWithWgmma =
-    std::string_view(APPROX_LINEAR_ARCHITECTURES).find("sm_90a") != std::string_view::npos;
+constexpr std::string_view kArchitectures = APPROX_LINEAR_ARCHITECTURES;
 #else
-constexpr bool kWithCuda = false, kWithWgmma = false;
+constexpr bool kWithCuda = false;
+constexpr std::string_view kArchitectures;
 #endif
+
+// The build lists its code as in "sm_75 sm_80 compute_80 sm_90a". A GPU runs the newest machine
+// code of its own generation, or else the newest PTX that is not beyond it. Only sm_90a has wgmma.
+int capability_of_code(int capability) {
+  if (capability == 90 && kArchitectures.find("sm_90a") != std::string_view::npos) return 90;
+  int machine = 0, ptx = 0;
+  for (size_t at = 0; (at = kArchitectures.find('_', at)) != std::string_view::npos; ++at) {
+    int listed = 0;
+    std::from_chars(kArchitectures.data() + at + 1, kArchitectures.data() + kArchitectures.size(),
+                    listed);
+    if (listed > capability) continue;
+    if (kArchitectures[at - 1] != 'm') ptx = std::max(ptx, listed);
+    if (kArchitectures[at - 1] == 'm' && listed / 10 == capability / 10) machine = listed;
+  }
+  if ((machine != 0 ? machine : ptx) == 75) return 75;
+  return capability == 90 ? 89 : capability;
+}
 
 }  // namespace
 
@@ -43,8 +61,7 @@ Device describe_device(int cuda_index) {
     device.isa = std::min(cpu::best_isa(), limits.isa);
   } else if constexpr (kWithCuda) {
     device = cuda::describe(cuda_index);
-    device.capability = std::min(device.capability, limits.capability);
-    if (device.capability == 90 && !kWithWgmma) device.capability = 89;
+    device.capability = std::min(capability_of_code(device.capability), limits.capability);
     device.shared_bytes = std::min(device.shared_bytes, limits.shared_bytes);
   } else {
     throw std::runtime_error(
@@ -96,13 +113,38 @@ void Backend::poison(const PoisonProblem& problem) const {
 }
 
 void Backend::multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
-                       const Plan& plan, void* scratch) const {
+                       const Plan& plan, void* scratch, const Fusion& fusion) const {
   if constexpr (kWithCuda) {
     if (const auto* settings = std::get_if<cuda::Settings>(&plan.settings)) {
-      return cuda::multiply(problem, shape, multiplier, *settings, device_, scratch);
+      return cuda::multiply(problem, shape, multiplier, *settings, device_, scratch, fusion);
     }
   }
   cpu::multiply(problem, multiplier, std::get<cpu::Settings>(plan.settings));
+}
+
+void Backend::attend([[maybe_unused]] const cuda::AttentionProblem& problem,
+                     [[maybe_unused]] int first, [[maybe_unused]] int count,
+                     [[maybe_unused]] void* scratch) const {
+  if constexpr (kWithCuda) {
+    if (device_.capability >= 80) return cuda::attend(problem, first, count, device_, scratch);
+  }
+  reject("fused attention needs a GPU that is Ampere or newer");
+}
+
+void Backend::apply_tail(const TailProblem& problem) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::apply_tail(problem);
+  }
+  cpu::apply_tail(problem, device_.isa);
+}
+
+void Backend::expand_weights([[maybe_unused]] const Problem& problem,
+                             [[maybe_unused]] const Shape& shape,
+                             [[maybe_unused]] const Multiplier& multiplier,
+                             [[maybe_unused]] void* out) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) cuda::expand_weights(problem, shape, multiplier, out);
+  }
 }
 
 void Backend::dequantise(const DequantiseProblem& problem) const {

@@ -5,6 +5,8 @@
 
 #include "core/gradients.h"
 #include "core/problem.h"
+#include "core/tail.h"
+#include "cuda/attention.h"
 #include "ops/tensors.h"
 #include "plan/plan.h"
 
@@ -25,7 +27,11 @@ class Backend {
   void encode(const EncodeProblem& problem) const;
   void poison(const PoisonProblem& problem) const;
   void multiply(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
-                const Plan& plan, void* scratch) const;
+                const Plan& plan, void* scratch, const Fusion& fusion) const;
+  void attend(const cuda::AttentionProblem& problem, int first, int count, void* scratch) const;
+  void apply_tail(const TailProblem& problem) const;
+  void expand_weights(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
+                      void* out) const;
   void dequantise(const DequantiseProblem& problem) const;
   void mask(const MaskProblem& problem) const;
   void stack_terms(const StackProblem& problem) const;

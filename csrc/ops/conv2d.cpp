@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ops/operands.h"
+#include "ops/convolution.h"
 #include "ops/run.h"
 
 namespace approx::ops {
@@ -56,19 +56,12 @@ void split(Axis whole, int64_t groups, Axis& group, Axis& within) {
 
 }  // namespace
 
-Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
-              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
-              const OptionalTensor& w_zero_point, const std::string& w_format,
-              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
-              ScalarType dtype, const Integers& stride, const Integers& dilation,
-              const Integers& padding_before, const Integers& padding_after, int64_t groups,
-              bool channels_last) {
-  const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
-  const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
-  Contraction p = start_contraction(input, weight, data, spec, dtype);
-  set_accumulator(p, accumulator, adder, kernel, x);
-  if (p.out.dtype == Dtype::Int32) reject("a convolution's raw sums are torch.int64; ask for that");
+void describe_convolution(Contraction& contraction, const OperandArguments& input,
+                          const OperandArguments& weight, OptionalTensor& bias,
+                          const WindowArguments& window) {
+  Contraction& p = contraction;
+  const Tensor &x = input.values, &w = weight.values;
+  const auto& [stride, dilation, padding_before, padding_after, groups, channels_last] = window;
   check_shapes(x, w, groups);
   for (const Integers* pair : {&stride, &dilation, &padding_before, &padding_after}) {
     if (pair->size() != 2)
@@ -94,23 +87,46 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
 
   check_sizes(p);
 
-  OptionalTensor bias_values = bias;
-  p.bias = bias_of(bias_values, channels, x);
+  p.bias = bias_of(bias, channels, x);
   p.bias.group_stride = columns;
 
   const int64_t pixels = p.height.outputs * p.width.outputs;
-  const int64_t column_stride = channels_last ? 1 : pixels;
-  const int64_t pixel_stride = channels_last ? channels : 1;
-  const int64_t sizes[] = {images, channels, p.height.outputs, p.width.outputs};
-  const int64_t strides[] = {channels * pixels, column_stride, p.width.outputs * pixel_stride,
-                             pixel_stride};
-  Tensor out = allocate(x, dtype, sizes, strides);
-  if (images == 0) return out;
-
+  p.out.column_stride = channels_last ? 1 : pixels;
+  p.out.pixel_stride = channels_last ? channels : 1;
+  p.out.group_stride = columns * p.out.column_stride;
+  p.out.image_stride = channels * pixels;
+  if (images == 0) return;
   p.x.scales = input.scales(1, images);
   p.w.scales = weight.scales(groups, columns);
-  p.out = {out.mutable_data_ptr(), p.out.dtype, columns * column_stride, strides[0],
-           column_stride,          pixel_stride};
+}
+
+Tensor allocate_output(const Contraction& contraction, const Tensor& like, ScalarType dtype) {
+  const Contraction& p = contraction;
+  const int64_t sizes[] = {p.x.image.size, p.w.group.size * p.w.image.size, p.height.outputs,
+                           p.width.outputs};
+  const int64_t strides[] = {p.out.image_stride, p.out.column_stride,
+                             p.width.outputs * p.out.pixel_stride, p.out.pixel_stride};
+  return allocate(like, dtype, sizes, strides);
+}
+
+Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+              const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+              const OptionalTensor& w_zero_point, const std::string& w_format,
+              const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              const Integers& padding_before, const Integers& padding_after, int64_t groups,
+              bool channels_last) {
+  const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};
+  const OperandArguments weight{"the weight", w, w_scale, w_zero_point, w_format};
+  Contraction p = start_contraction(input, weight, data, spec, dtype);
+  set_accumulator(p, accumulator, adder, kernel, x);
+  if (p.out.dtype == Dtype::Int32) reject("a convolution's raw sums are torch.int64; ask for that");
+  OptionalTensor bias_values = bias;
+  describe_convolution(p, input, weight, bias_values,
+                       {stride, dilation, padding_before, padding_after, groups, channels_last});
+  Tensor out = allocate_output(p, x, dtype);
+  if (out.numel() == 0) return out;
+  p.out.data = out.mutable_data_ptr();
   run(p, kernel_of(kernel), x);
   return out;
 }

@@ -3,7 +3,6 @@
 #include <charconv>
 
 namespace approx::ops {
-namespace {
 
 Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tensor& input) {
   const Spec& spec = Spec::from_text(text);
@@ -16,6 +15,8 @@ Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tens
   }
   return {spec, bytes};
 }
+
+namespace {
 
 Source source_of(const OperandArguments& operand, const Spec& spec, CodeFormat circuit,
                  bool is_scaled) {

@@ -18,6 +18,7 @@ struct OperandArguments {
   Scales scales(int64_t groups, int64_t images) const;
 };
 
+Multiplier multiplier_of(const Tensor& data, const std::string& text, const Tensor& input);
 Kernel kernel_of(int64_t kernel);
 CodeFormat format_of(const std::string& name);
 

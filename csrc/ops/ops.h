@@ -37,6 +37,43 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
               const Integers& padding_before, const Integers& padding_after, int64_t groups,
               bool channels_last);
 
+// conv2d with a Tail (core/tail.h), for an integer multiplier. `x` may hold codes, and the output's
+// channels must be last. Gives the values if it `keeps_values`, and then the codes if there is an
+// `out_scale`. `activation` is "clamp", "hardswish" or "gate", and `non_finite` one float32.
+std::vector<Tensor> fused(
+    const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
+    const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
+    const OptionalTensor& w_zero_point, const std::string& w_format, const OptionalTensor& bias,
+    const Tensor& data, const std::string& spec, int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation, const Integers& padding_before,
+    const Integers& padding_after, int64_t groups, bool channels_last,
+    const OptionalTensor& w_terms, const OptionalTensor& residual, const std::string& activation,
+    const std::vector<double>& numbers, bool keeps_values, const OptionalTensor& out_scale,
+    const OptionalTensor& out_zero_point, const std::string& out_format, const Tensor& non_finite);
+
+// The `w_terms` that spare `fused` the expansion of these weights, for an input like `x`. They are
+// empty where the best plan has no use for them.
+Tensor expand_weight(const Tensor& x, const OptionalTensor& x_scale,
+                     const OptionalTensor& x_zero_point, const std::string& x_format,
+                     const Tensor& w, const OptionalTensor& w_scale,
+                     const OptionalTensor& w_zero_point, const std::string& w_format,
+                     const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+                     int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride,
+                     const Integers& dilation, const Integers& padding_before,
+                     const Integers& padding_after, int64_t groups, bool channels_last);
+
+// Attention of q[B, H, L, E] to k[B, G, S, E] and v[B, G, S, V], on a GPU's tensor cores; see
+// cuda/attention.h. An operand without a scale gets one for each token, with a zero point if its
+// entry of `asymmetric` is not 0. The mask is [B, H, L, S], and the output's memory [B, L, H, V].
+Tensor attention(const Tensor& q, const OptionalTensor& q_scale, const OptionalTensor& q_zero_point,
+                 const std::string& q_format, const Tensor& k, const OptionalTensor& k_scale,
+                 const OptionalTensor& k_zero_point, const std::string& k_format, const Tensor& v,
+                 const OptionalTensor& v_scale, const OptionalTensor& v_zero_point,
+                 const std::string& v_format, const std::vector<int64_t>& asymmetric,
+                 const OptionalTensor& p_scale, const std::string& p_format,
+                 const OptionalTensor& mask, bool is_causal, const Tensor& qk_data,
+                 const std::string& qk_spec, const Tensor& pv_data, const std::string& pv_spec,
+                 ScalarType dtype);
+
 // A (low, high) pair for each index of the first `dims` dimensions: [1, 2] for none.
 Tensor ranges(const Tensor& values, int64_t dims);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/scratch.h"
+
 namespace approx {
 namespace {
 
@@ -65,12 +67,31 @@ class Operand {
   bool in_place_;
 };
 
+// An epilogue of the same size whose outputs all fall on one float.
+Epilogue into_one(float* out, const Epilogue& like) {
+  Epilogue epilogue{.out = out, .dtype = Dtype::Float32, .rows = {}, .columns = {}};
+  epilogue.rows.count = like.rows.count;
+  epilogue.columns.count = like.columns.count;
+  return epilogue;
+}
+
+// Only whole vectors of four columns can take a tail inside a kernel.
+Shape fused_shape(const Contraction& product, int expanded_tile) {
+  Shape shape = product.shape();
+  shape.has_tail = shape.columns % 4 == 0;
+  shape.expanded_tile = expanded_tile;
+  return shape;
+}
+
 // A product with its plan.
 class Slice {
  public:
   Slice(const Contraction& p, Kernel kernel, const Backend& backend)
+      : Slice(p, p.shape(), kernel, backend) {}
+
+  Slice(const Contraction& p, const Shape& shape, Kernel kernel, const Backend& backend)
       : product_(p),
-        shape_(p.shape()),
+        shape_(shape),
         choice_(choose(shape_, p.multiplier.spec, backend.device(), kernel)),
         x_(p.x, p.padded_height(), p.padded_width(), p.code_bytes(), plan().alignment,
            plan().x_block),
@@ -105,7 +126,9 @@ class Slice {
     return std::nullopt;
   }
 
-  void run(const Backend& backend, const Tensor& input) const {
+  const Plan& plan() const { return choice_.plan; }
+
+  void run(const Backend& backend, const Tensor& input, const Fusion& fusion = {}) const {
     latest_choice = choice_;
     const int64_t bytes = scratch_bytes();
     OptionalTensor memory;
@@ -114,26 +137,38 @@ class Slice {
     // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): without memory, every size is zero.
     uint8_t* w_scratch = x_scratch + x_.scratch_bytes();
 
-    const Problem problem{.groups = static_cast<int>(shape_.groups),
-                          .rows = static_cast<int>(shape_.rows),
-                          .columns = static_cast<int>(shape_.columns),
-                          .channels = static_cast<int>(shape_.channels),
-                          .padded_channels = x_.padded_channels(),
-                          .window = product_.window(),
-                          .x = x_.encode(backend, x_scratch),
-                          .w = w_.encode(backend, w_scratch),
-                          .epilogue = product_.epilogue(),
-                          .accumulator = product_.summation().ordered};
-    backend.multiply(problem, shape_, product_.multiplier, plan(), w_scratch + w_.scratch_bytes());
+    const Problem problem =
+        problem_of(x_.encode(backend, x_scratch), w_.encode(backend, w_scratch));
+    backend.multiply(problem, shape_, product_.multiplier, plan(), w_scratch + w_.scratch_bytes(),
+                     fusion);
     if (x_.quantises() || w_.quantises()) {
-      backend.poison({x_.for_poison(problem.window, x_scratch),
-                      w_.for_poison(Window::consecutive(problem.window.taps), w_scratch),
-                      problem.epilogue});
+      backend.poison(
+          {x_.for_poison(problem.window, x_scratch),
+           w_.for_poison(Window::consecutive(problem.window.taps), w_scratch),
+           fusion.tail ? into_one(fusion.tail->non_finite, problem.epilogue) : problem.epilogue});
     }
   }
 
+  void expand_weights(const Backend& backend, const Tensor& input, void* out) const {
+    const int64_t bytes = w_.scratch_bytes();
+    const Tensor memory = allocate(input, ScalarType::Byte, {&bytes, 1});
+    const Codes codes = w_.encode(backend, static_cast<uint8_t*>(memory.mutable_data_ptr()));
+    backend.expand_weights(problem_of({}, codes), shape_, product_.multiplier, out);
+  }
+
  private:
-  const Plan& plan() const { return choice_.plan; }
+  Problem problem_of(const Codes& x, const Codes& w) const {
+    return {.groups = static_cast<int>(shape_.groups),
+            .rows = static_cast<int>(shape_.rows),
+            .columns = static_cast<int>(shape_.columns),
+            .channels = static_cast<int>(shape_.channels),
+            .padded_channels = x_.padded_channels(),
+            .window = product_.window(),
+            .x = x,
+            .w = w,
+            .epilogue = product_.epilogue(),
+ .accumulator = product_.summation().ordered};
+  }
 
   int64_t scratch_bytes() const {
     return x_.scratch_bytes() + w_.scratch_bytes() + plan().scratch_bytes;
@@ -192,6 +227,48 @@ void check_sizes(const Contraction& contraction) {
 void run(const Contraction& product, Kernel kernel, const Tensor& input) {
   check_sizes(product);
   run_slices(product, kernel, Backend(input), input);
+}
+
+void run_fused(Contraction product, const Tail& tail, ExpandedWeights weights, Kernel kernel,
+               const Tensor& input) {
+  const Backend backend(input);
+  product.out.dtype = Dtype::Float32;
+  const Slice slice(product, fused_shape(product, weights.tile), kernel, backend);
+  const bool is_whole = !slice.halves(kernel, backend);
+  if (is_whole && slice.plan().applies_tail)
+    return slice.run(backend, input, {&tail, weights.terms});
+
+  const int64_t count = product.x.image.size * product.out.image_stride;
+  const Tensor outputs = allocate(input, ScalarType::Float, {&count, 1});
+  product.out.data = outputs.mutable_data_ptr();
+  if (is_whole) {
+    slice.run(backend, input, {nullptr, weights.terms});
+  } else {
+    run_slices(product, kernel, backend, input);
+  }
+  backend.apply_tail({tail, static_cast<const float*>(product.out.data), count});
+}
+
+Tensor expand_weights(const Contraction& product, Kernel kernel, const Tensor& input) {
+  const Backend backend(input);
+  std::optional<Slice> best;
+  int64_t sizes[] = {0, 0};
+  for (const int tile : {64, 128}) {
+    if (product.x.image.size == 0) break;
+    const Shape shape = fused_shape(product, tile);
+    const Slice slice(product, shape, kernel, backend);
+    const auto* on_gpu = std::get_if<cuda::Settings>(&slice.plan().settings);
+    const auto* settings = on_gpu ? std::get_if<cuda::FactoredSettings>(on_gpu) : nullptr;
+    if (!settings || !cuda::comes_expanded(shape, *settings) || slice.halves(kernel, backend))
+      continue;
+    if (best && best->plan().seconds <= slice.plan().seconds) continue;
+    best.emplace(slice);
+    sizes[0] = tile;
+    sizes[1] = cuda::expanded_weight_bytes(shape, product.multiplier.spec) / tile;
+  }
+  Tensor out = allocate(input, ScalarType::Byte, sizes);
+  if (best) best->expand_weights(backend, input, out.mutable_data_ptr());
+  return out;
 }
 
 Choice last_choice() { return latest_choice; }

@@ -21,6 +21,7 @@ class Planner {
     if (spec_.is_float()) return std::move(plans_);
     if (device_.shared_bytes >= table_bytes(2) + 1024) add_reduce(true);
     add(DirectSettings{}, 1).x_block = 1;
+    if (device_.capability < 80) return std::move(plans_);  // It has no asynchronous copies.
     for (const bool swapped : {false, true}) {
       if (swapped && !shape_.can_swap) break;
       if (spec_.table.factors.exists()) add_factored(swapped);
@@ -86,7 +87,9 @@ class Planner {
     const int64_t steps = ceil_div(factored_steps(shape_), rounds);
     for (const int columns : {128, 64}) {
       for_each_split(least, steps, tiles(swapped, kFactoredRows, columns), [&](int splits) {
-        add(FactoredSettings{swapped, has_wgmma(), columns, splits, rounds}, kVectorBytes);
+        add(FactoredSettings{swapped, has_wgmma(), columns, splits, rounds}, kVectorBytes)
+            .applies_tail = shape_.has_tail && !swapped && splits == 1 && rounds == 1 &&
+                            !shape_.has_int64_sums && shape_.columns % 4 == 0;
       });
     }
   }

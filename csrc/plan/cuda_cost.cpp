@@ -56,6 +56,7 @@ CostModel::CostModel(const Shape& shape, const Spec& spec, const Device& device)
     : shape_(shape),
       spec_(spec),
       processors_(device.processors),
+      shared_bytes_(device.shared_bytes),
       outputs_(real(shape.groups * shape.rows) * real(shape.columns)) {}
 
 double CostModel::seconds(const ReduceSettings& s) const {
@@ -143,17 +144,21 @@ double CostModel::factored(const FactoredSettings& s, const FactorSpec& factors)
   const double block = passes.count * (steps * step + kFactoredPass) + kFactoredBlock + store;
 
   const int64_t tiles = shape_.groups * ceil_div(rows, kFactoredRows) * ceil_div(columns, tile);
-  const int64_t blocks = ceil_div(tiles * s.splits, processors_), resident = tile == 64 ? 3 : 2;
+  const int64_t blocks = ceil_div(tiles * s.splits, processors_);
+  // Each block also takes 1 KiB of the multiprocessor's memory, which one alone leaves over.
+  const int64_t room = (shared_bytes_ + 1024) / (factored_bytes(s.wgmma, tile) + 1024);
+  const int64_t resident = std::clamp<int64_t>(room, 1, tile == 64 ? 3 : 2);
   const double lone = passes.count * steps * kLoneStep + kLoneBlock;
   const int64_t last = (blocks - 1) % resident + 1;
   const double exposed =
       lone * (real((blocks - last) / resident) / real(resident * resident) + 1 / real(last * last));
   const double memory = per_processor(codes(rows) / real(shape_.taps) + 4 * outputs_) * kByte;
 
+  const double main = std::max((real(blocks) * block + exposed) * s.rounds, memory);
+  if (&factors == &spec_.table.factors && comes_expanded(shape_, s)) return main;
   const double expanded = real(shape_.groups * round_up(columns, tile)) *
                           real(factored_steps(shape_) * kFactoredStep * (passes.terms() + 1));
-  return std::max((real(blocks) * block + exposed) * s.rounds, memory) +
-         per_processor(expanded) * kExpandedByte + kLaunch * s.rounds;
+  return main + per_processor(expanded) * kExpandedByte + kLaunch * s.rounds;
 }
 
 double CostModel::panel(const PanelSettings& s, int entry_bytes) const {

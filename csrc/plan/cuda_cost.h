@@ -31,7 +31,7 @@ class CostModel {
 
   const Shape& shape_;
   const Spec& spec_;
-  int64_t processors_;
+  int64_t processors_, shared_bytes_;
   double outputs_;
 };
 

@@ -43,6 +43,10 @@ std::string words(const cuda::FactoredSettings& s) {
          unless_one("rounds", s.rounds);
 }
 
+std::string words(const cuda::DenseSettings& s) {
+  return " dense" + flag("wgmma", s.wgmma) + unless_one("rounds", s.rounds);
+}
+
 std::string words(const cuda::PanelSettings& s) {
   return flag("swapped", s.swapped) + flag("shared_table", s.shared_table) +
          number("tile_rows", s.tile_rows) + unless_one("splits", s.splits);
@@ -74,6 +78,13 @@ std::vector<Plan> rank_plans(const Shape& shape, const Spec& spec, const Device&
                : spec.is_function()          ? function_plans(shape, spec, device)
                : device.is_cuda              ? cuda_plans(shape, spec, device)
                                              : cpu_plans(shape, spec, device);
+  if (const auto dense = dense_plan(shape, spec, device)) plans.push_back(*dense);
+  if (shape.has_tail && device.is_cuda) {
+    // A pass of its own launches once more, and writes and reads each output as a float.
+    const double pass =
+        3e-6 + 4e-12 * static_cast<double>(shape.groups * shape.rows * shape.columns);
+    for (Plan& plan : plans) plan.seconds += plan.applies_tail ? 0 : pass;
+  }
   if (kernel != Kernel::Auto) {
     std::erase_if(plans, [&](const Plan& plan) { return plan.kernel() != kernel; });
   }

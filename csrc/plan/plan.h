@@ -1,6 +1,7 @@
 // Kernel choice: a function of plain data, so it is tested without a GPU.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,6 +20,7 @@ struct Plan {
   int x_block = 0, w_block = 0;  // the Codes::block wanted; 0 for channels last
   int64_t scratch_bytes = 0;     // beside the codes
   double seconds = 0;            // a rough prediction
+  bool applies_tail = false;     // itself, so that a fused layer needs no further pass
 
   Kernel kernel() const;
   std::string describe() const;
@@ -35,6 +37,9 @@ std::vector<Plan> cpu_limb_plans(const Shape& shape, const Spec& spec, const Dev
 
 // The only ways to run a Shape whose accumulator is not exact.
 std::vector<Plan> ordered_plans(const Shape& shape, const Spec& spec, const Device& device);
+
+// The dense form of the factored kernel, for any multiplier that has terms on this GPU.
+std::optional<Plan> dense_plan(const Shape& shape, const Spec& spec, const Device& device);
 
 // Those of them that use `kernel`, or all for Kernel::Auto, the fastest first. Throws if none does.
 std::vector<Plan> rank_plans(const Shape& shape, const Spec& spec, const Device& device,
