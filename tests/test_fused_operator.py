@@ -35,8 +35,11 @@ class Layer:
         x_format = al.Format("int8" if m.signs[0] else "uint8", scale=0.03, zero_point=17)
         a = al.Arithmetic(m, input_format=x_format)
         self.x = values(3, 12, 9, 7, device=device, dtype=dtype)
-        w = 0.1 * values(outputs, 12 // groups, 3, 3, device=device, seed=1)
-        self.bias, self.dtype = values(outputs, device=device), dtype
+        w = values(outputs, 12 // groups, 3, 3, device=device, seed=1)
+        # The outputs are brought to where the activations bend.
+        raw = reference.conv2d(self.x.float(), w, None, a, padding=(1, 1), groups=groups)
+        gain = 3 / raw.std((0, 2, 3))
+        w, self.bias, self.dtype = w * gain.view(-1, 1, 1, 1), -gain * raw.mean((0, 2, 3)), dtype
         self.window = Window((1, 1), (1, 1), (1, 1), (1, 1), groups, True)
         self.expected = reference.conv2d(
             self.x.float(), w, self.bias, a, padding=(1, 1), groups=groups
@@ -69,7 +72,7 @@ def test_every_plan_gives_the_values_and_the_codes(table, outputs, groups, dtype
     layer, act = Layer(device, table, outputs, groups, dtype), ACTIVATIONS[name][0]
     residual = values(*layer.expected.shape, device=device, dtype=dtype, seed=2)
     expected = act(layer.expected + residual)
-    format = al.Format("uint8", scale=expected.std(), zero_point=100)
+    format = al.Format("uint8", scale=0.04, zero_point=100)
     tail = operators.Tail(residual, act, True, format, format._given.on(device))
     terms = operators.expand_weight(layer.bound, layer.codes, layer.window, dtype)
 
