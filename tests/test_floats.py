@@ -168,7 +168,7 @@ def test_dtypes_and_batches(dtype, device):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("scratch_bytes", [1 << 28, 1 << 18])
 def test_narrow_floats_in_rounds(kind, scratch_bytes, device):
-    m = make(kind, "e4m3")
+    m = make(kind, "float8_e4m3fn")
     x, w = summable(70, 700, device=device), summable(44, 700, device=device, seed=1)
     expected = reference.linear(x, w, None, m)
     assert_every_plan(lambda: linear(x, w, None, m), expected, device, scratch_bytes=scratch_bytes)

@@ -113,7 +113,8 @@ Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
               const OptionalTensor& w_zero_point, const std::string& w_format,
               const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation,
+              int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+              ScalarType dtype, const Integers& stride, const Integers& dilation,
               const Integers& padding_before, const Integers& padding_after, int64_t groups,
               bool channels_last) {
   const OperandArguments input{"the input", x, x_scale, x_zero_point, x_format};

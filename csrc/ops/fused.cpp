@@ -83,11 +83,13 @@ std::vector<Tensor> fused(
     const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
     const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
     const OptionalTensor& w_zero_point, const std::string& w_format, const OptionalTensor& bias,
-    const Tensor& data, const std::string& spec, int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation, const Integers& padding_before,
-    const Integers& padding_after, int64_t groups, bool channels_last,
-    const OptionalTensor& w_terms, const OptionalTensor& residual, const std::string& activation,
-    const std::vector<double>& numbers, bool keeps_values, const OptionalTensor& out_scale,
-    const OptionalTensor& out_zero_point, const std::string& out_format, const Tensor& non_finite) {
+    const Tensor& data, const std::string& spec, int64_t kernel, const std::string& accumulator,
+    const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation,
+    const Integers& padding_before, const Integers& padding_after, int64_t groups,
+    bool channels_last, const OptionalTensor& w_terms, const OptionalTensor& residual,
+    const std::string& activation, const std::vector<double>& numbers, bool keeps_values,
+    const OptionalTensor& out_scale, const OptionalTensor& out_zero_point,
+    const std::string& out_format, const Tensor& non_finite) {
   OptionalTensor bias_values = bias;
   Contraction p =
       describe({"the input", x, x_scale, x_zero_point, x_format},
@@ -125,9 +127,10 @@ Tensor expand_weight(const Tensor& x, const OptionalTensor& x_scale,
                      const Tensor& w, const OptionalTensor& w_scale,
                      const OptionalTensor& w_zero_point, const std::string& w_format,
                      const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-                     int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride,
-                     const Integers& dilation, const Integers& padding_before,
-                     const Integers& padding_after, int64_t groups, bool channels_last) {
+                     int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+                     ScalarType dtype, const Integers& stride, const Integers& dilation,
+                     const Integers& padding_before, const Integers& padding_after, int64_t groups,
+                     bool channels_last) {
   OptionalTensor bias_values = bias;
   Contraction p =
       describe({"the input", x, x_scale, x_zero_point, x_format},

@@ -44,11 +44,13 @@ std::vector<Tensor> fused(
     const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
     const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
     const OptionalTensor& w_zero_point, const std::string& w_format, const OptionalTensor& bias,
-    const Tensor& data, const std::string& spec, int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation, const Integers& padding_before,
-    const Integers& padding_after, int64_t groups, bool channels_last,
-    const OptionalTensor& w_terms, const OptionalTensor& residual, const std::string& activation,
-    const std::vector<double>& numbers, bool keeps_values, const OptionalTensor& out_scale,
-    const OptionalTensor& out_zero_point, const std::string& out_format, const Tensor& non_finite);
+    const Tensor& data, const std::string& spec, int64_t kernel, const std::string& accumulator,
+    const OptionalTensor& adder, ScalarType dtype, const Integers& stride, const Integers& dilation,
+    const Integers& padding_before, const Integers& padding_after, int64_t groups,
+    bool channels_last, const OptionalTensor& w_terms, const OptionalTensor& residual,
+    const std::string& activation, const std::vector<double>& numbers, bool keeps_values,
+    const OptionalTensor& out_scale, const OptionalTensor& out_zero_point,
+    const std::string& out_format, const Tensor& non_finite);
 
 // The `w_terms` that spare `fused` the expansion of these weights, for an input like `x`. They are
 // empty where the best plan has no use for them.
@@ -57,9 +59,10 @@ Tensor expand_weight(const Tensor& x, const OptionalTensor& x_scale,
                      const Tensor& w, const OptionalTensor& w_scale,
                      const OptionalTensor& w_zero_point, const std::string& w_format,
                      const OptionalTensor& bias, const Tensor& data, const std::string& spec,
-                     int64_t kernel, const std::string& accumulator, const OptionalTensor& adder, ScalarType dtype, const Integers& stride,
-                     const Integers& dilation, const Integers& padding_before,
-                     const Integers& padding_after, int64_t groups, bool channels_last);
+                     int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+                     ScalarType dtype, const Integers& stride, const Integers& dilation,
+                     const Integers& padding_before, const Integers& padding_after, int64_t groups,
+                     bool channels_last);
 
 // Attention of q[B, H, L, E] to k[B, G, S, E] and v[B, G, S, V], on a GPU's tensor cores; see
 // cuda/attention.h. An operand without a scale gets one for each token, with a zero point if its

@@ -167,7 +167,7 @@ class Slice {
             .x = x,
             .w = w,
             .epilogue = product_.epilogue(),
- .accumulator = product_.summation().ordered};
+            .accumulator = product_.summation().ordered};
   }
 
   int64_t scratch_bytes() const {

@@ -36,7 +36,8 @@ int steps_per_round(const Shape& shape, const Spec& spec, const Device& device, 
 }  // namespace
 
 std::optional<Plan> dense_plan(const Shape& shape, const Spec& spec, const Device& device) {
-  if (!device.is_cuda || device.capability < 80 || !shape.accumulator.is_exact()) return std::nullopt;
+  if (!device.is_cuda || device.capability < 80 || !shape.accumulator.is_exact())
+    return std::nullopt;
   const auto runs = dense_runs(spec);
   if (runs.empty()) return std::nullopt;
 
