@@ -86,7 +86,7 @@ def test_an_interrupted_search_resumes(found, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         search(evaluate, store=tmp_path / "scores.jsonl")
     assert search(evaluate, store=tmp_path / "scores.jsonl").points == found.points
-    assert closeness.calls - 100 == 1 + 70 - 55
+    assert closeness.calls - 100 == 2 + 70 - 55  # The float model and one stored score again.
 
 
 def test_lower_can_be_better(found):

@@ -1,7 +1,5 @@
 """Stored scores: resumed after a kill, never stale, and shared among ranks."""
 
-import array
-import functools
 import json
 import os
 import shutil
@@ -9,22 +7,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 from toy_studies import NAMES, Closeness, by_hand, inputs, masking, network
 
 import approx_linear as al
-from approx_linear.study.identity import Identity
 from approx_linear.study.store import Store
 
 TESTS = Path(__file__).parent
-SCALE = 1
 
 
 @pytest.fixture
@@ -33,22 +26,77 @@ def store(tmp_path):
 
 
 def calls(store, model=None, multipliers="drum", **options):
-    """How often a sweep calls evaluate: 1 from the store, and 3 without."""
+    """How often a sweep calls evaluate: 2 from the store, and 3 without."""
     evaluate = Closeness()
     al.sweep(network() if model is None else model, multipliers, evaluate, store=store, **options)
     return evaluate.calls
 
 
-def test_only_the_float_model_is_scored_again(store):
-    assert [calls(store), calls(store), calls(store, multipliers=["drum", "mitchell"])] == [3, 1, 2]
-    assert calls(store, multipliers=al.multiplier("drum").replace(name="same", power_mw=1)) == 1
-    assert calls(store, al.freeze(al.convert(network(), "kulkarni"))) == 1
+def test_a_finished_study_is_used_again_only_under_a_name(store):
+    assert [calls(store), calls(store)] == [3, 3]
+    assert [calls(store, data=name) for name in ("v1", "v1", "v2", None, "v1")] == [3, 2, 3, 3, 2]
+    assert calls(store, multipliers=["drum", "mitchell"], data="v1") == 3
+    assert calls(store, multipliers=al.multiplier("drum").replace(name="same"), data="v1") == 2
+    assert calls(store, al.freeze(al.convert(network(), "kulkarni")), data="v1") == 2
 
 
-def test_the_cache_is_the_default_store(tmp_path, monkeypatch):
+def test_the_cache_is_the_default_store_and_keeps_only_what_can_serve(tmp_path, monkeypatch):
     monkeypatch.setenv("APPROX_LINEAR_CACHE", str(tmp_path))
-    assert [calls(False), calls(False), *tmp_path.rglob("*.jsonl")] == [3, 3]
-    assert [calls(True), calls(True)] == [3, 1]
+    assert [calls(False, data="v1"), calls(True), *tmp_path.rglob("*.jsonl")] == [3, 3]
+    assert [calls(True, data="v1"), calls(True, data="v1")] == [3, 2]
+
+
+class Agreement:
+    """1 for the float model on any rows, so that its score gives no change away."""
+
+    def __init__(self, rows, stop_after=None):
+        self.x, self.stop_after, self.calls = inputs()[:rows], stop_after, 0
+        self.y = network()(self.x).detach()
+
+    def __call__(self, model):
+        if self.calls == self.stop_after:
+            raise KeyboardInterrupt
+        self.calls += 1
+        return 1 - (model(self.x) - self.y).abs().mean()
+
+
+def scores_of(evaluate, study=al.sweep, **options):
+    return [row.score for row in study(network(), NAMES, evaluate, **options).rows]
+
+
+@pytest.mark.parametrize("data", [None, "v1"])
+def test_a_score_that_comes_out_otherwise_starts_the_study_afresh(data, store):
+    with pytest.raises(KeyboardInterrupt):
+        scores_of(Agreement(4, stop_after=4), store=store, data=data)
+    changed, again = Agreement(32), Agreement(32)
+    assert scores_of(changed, store=store, data=data) == scores_of(Agreement(32), store=False)
+    assert scores_of(again, store=store, data=data) == scores_of(Agreement(32), store=False)
+    assert (changed.calls, again.calls) == (5, 2 if data else 5)
+
+
+def test_a_study_resumes_however_often_it_was_stopped_and_whatever_ran_between(store):
+    for stop_after in (3, 4):
+        with pytest.raises(KeyboardInterrupt):
+            scores_of(Agreement(32, stop_after), al.sensitivity, store=store)
+        scores_of(Agreement(32), store=store)
+    last = Agreement(32)
+    found = scores_of(last, al.sensitivity, store=store)
+    assert found == scores_of(Agreement(32), al.sensitivity, store=False)
+    assert last.calls == 2 + 9 - 4
+
+
+def test_gradient_tables_are_part_of_the_key(store):
+    def slope(model):
+        x = inputs().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(model(x).sum(), x)[0].sum()
+
+    m, ones = al.multiplier("drum"), torch.ones(256, 256)
+    given = {"up": m.with_gradients(ones, ones), "down": m.with_gradients(-ones, -ones), "own": m}
+    alone = [al.sweep(network(), each, slope, store=False).rows[-1] for each in given.values()]
+    together = al.sweep(network(), given, slope, store=store, data="v1").rows[2:]
+    assert [row.score for row in together] == [row.score for row in alone]
+    assert len({row.score for row in together}) == 3
 
 
 def sweep_until_killed(store):
@@ -70,9 +118,9 @@ def test_a_killed_sweep_resumes_in_another_process(store):
     with store.open("a") as file:
         file.write('\n{"format": "approx_linear.scores", "version": 1, "key": "cut sh')
     result, count = sweep_until_killed(store)
-    assert count == 3  # The float model, and the two multipliers that were left.
+    assert count == 4  # The float model, one stored score, and the two multipliers that were left.
     assert [row.score for row in result.rows[2:]] == [by_hand(name) for name in NAMES]
-    assert sweep_until_killed(store)[1] == 1
+    assert sweep_until_killed(store)[1] == 5
 
 
 CHANGES = {
@@ -97,78 +145,18 @@ def test_a_changed_model_is_scored_anew(change, store):
         return 1
 
     for _ in range(2):
-        al.sweep(model, "drum", evaluate, store=store)
-    assert len(seen) == 3 + 1
+        al.sweep(model, "drum", evaluate, store=store, data="v1")
+    assert len(seen) == 3 + 2
     CHANGES[change](model)
-    al.sweep(model, "drum", evaluate, store=store)
-    assert len(seen) == 3 + 1 + 3
+    al.sweep(model, "drum", evaluate, store=store, data="v1")
+    assert len(seen) == 3 + 2 + 3
 
 
 def test_an_edited_file_is_scored_anew(store, tmp_path):
     for bits in (4, 8):
         masking(bits).save(tmp_path / "mine.npy")
-        row = al.sweep(network(), tmp_path / "mine.npy", Closeness(), store=store).rows[-1]
-        assert row.score == by_hand(masking(bits))
-
-
-def helper():
-    return SCALE
-
-
-def over(value):
-    return lambda model: value
-
-
-class Holder:
-    def __init__(self, value):
-        self.value = value
-
-    def score(self, model):
-        return self.value
-
-
-def loader(value):
-    return DataLoader(TensorDataset(torch.full((3,), value)), batch_size=2, shuffle=True)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        over,
-        lambda value: over({"deep": [[[[[torch.tensor([[0, value]]).T]]]]]}),
-        lambda value: over([0] * 100 + [value]),
-        lambda value: over(loader(value)),
-        lambda value: over({(0, value): None}),
-        lambda value: over({(0, value)}),
-        lambda value: over(torch.tensor([value]).numpy()),
-        lambda value: over(SimpleNamespace(training=value)),
-        lambda value: over(array.array("i", [value])),
-        lambda value: over(Image.new("L", (2, 2), value)),
-        lambda value: over({"x": value}.get),
-        lambda value: functools.cache(over(value)),
-        lambda value: torch.no_grad()(over(value)),
-        lambda value: functools.partial(pow, exp=value),
-        lambda value: Holder(value).score,
-        lambda value: lambda model, default=value: default,
-        lambda value: eval(f"lambda model: [{value} for _ in model]"),
-    ],
-)
-def test_evaluate_is_known_by_its_code_and_values(build):
-    first, same, other = (Identity().outline(build(value)) for value in (1, 1, 2))
-    assert first == same != other
-
-
-def test_evaluate_is_followed_through_globals(monkeypatch):
-    def evaluate(model):
-        return helper()
-
-    before = Identity().outline(evaluate)
-    monkeypatch.setitem(globals(), "SCALE", 2)
-    assert Identity().outline(evaluate) != before
-
-
-def test_data_names_what_evaluate_reads(store):
-    assert [calls(store, data=name) for name in ("v1", "v1", "v2")] == [3, 1, 3]
+        found = al.sweep(network(), tmp_path / "mine.npy", Closeness(), store=store, data="v1")
+        assert found.rows[-1].score == by_hand(masking(bits))
 
 
 def test_the_float_score_gives_away_a_changed_file(store, tmp_path):
@@ -177,7 +165,7 @@ def test_the_float_score_gives_away_a_changed_file(store, tmp_path):
 
     for value in (1, 2):
         (tmp_path / "data").write_text(str(value))
-        assert al.sweep(network(), "drum", evaluate, store=store).rows[-1].score == value
+        assert al.sweep(network(), "drum", evaluate, store=store, data="").rows[2].score == value
 
 
 def test_version_1_stays_readable(store):
@@ -186,11 +174,23 @@ def test_version_1_stays_readable(store):
     assert Store(store).read() == {"a" * 64: 0.9175, "b" * 64: -torch.inf, "c" * 64: 1 / 3}
 
 
+def test_version_2_stays_readable(store):
+    shutil.copy(TESTS / "data" / "scores_v2.jsonl", store)
+    assert Store(store).read() == {"c0/r1/k2": 0.25}
+
+
+def test_a_study_shares_a_file_of_version_1_and_leaves_its_scores(store):
+    shutil.copy(TESTS / "data" / "scores_v1.jsonl", store)
+    before = Store(store).read()
+    assert calls(store) == 3
+    assert Store(store).read() == before
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("name,score\n", "not a store"),
-        (json.dumps({"format": "approx_linear.scores", "version": 2}), "upgrade approx_linear"),
+        (json.dumps({"format": "approx_linear.scores", "version": 3}), "upgrade approx_linear"),
     ],
 )
 def test_other_files_are_refused_and_left_alone(text, message, store):
@@ -209,7 +209,9 @@ def study_on_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     model, evaluate, found = nn.parallel.DistributedDataParallel(network()), Closeness(), {}
     for run in ("first", "second"):
-        rows = al.sweep(model, NAMES, evaluate, store=f"{folder}/scores{rank}.jsonl").rows
+        rows = al.sweep(
+            model, NAMES, evaluate, store=f"{folder}/scores{rank}.jsonl", data="v1"
+        ).rows
         found[run] = [row.score for row in rows[2:]], evaluate.calls
     found["search"] = [point.score for point in small_search(evaluate, store=False)]
 
@@ -233,29 +235,6 @@ def test_ranks_share_the_work(tmp_path, monkeypatch):
     scores = [by_hand(name) for name in NAMES]
     searched = [point.score for point in small_search(Closeness(), store=False)]
     expected = {"first": [scores, 1 + 2], "second": [scores, 1 + 2 + 1], "search": searched}
-    assert json.loads((tmp_path / "0.json").read_text()) == {**expected, "alone": 3}
+    checked = {"second": [scores, 1 + 2 + 2], "alone": 3}  # The first rank checks a stored score.
+    assert json.loads((tmp_path / "0.json").read_text()) == expected | checked
     assert json.loads((tmp_path / "1.json").read_text()) == expected
-
-
-class Noting:
-    """It gains an attribute and a key when it is first called, and counts far down."""
-
-    def __init__(self, x):
-        self.deep = [[[[[{"x": x, "calls": 0}]]]]]
-
-    def __call__(self, model):
-        state = self.deep[0][0][0][0][0]
-        state["calls"] += 1
-        self.last = state["last"] = model(state["x"])
-        return (self.last - network()(state["x"])).abs().max()  # 0 in float, on any data.
-
-
-def test_what_evaluate_notes_down_does_not_hide_the_data_beside_it(store):
-    for x in (inputs(), inputs()[:3]):
-        stored, fresh = (al.sweep(network(), "drum", Noting(x), store=s) for s in (store, False))
-        assert stored.rows[-1].score == fresh.rows[-1].score
-
-
-def test_data_does_not_hide_the_functions_in_a_partial():
-    first, other = (functools.partial(map, [1], f) for f in (over, loader))
-    assert Identity(variables=False).outline(first) != Identity(variables=False).outline(other)

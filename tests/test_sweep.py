@@ -227,7 +227,7 @@ def test_nan_is_a_score():
         return math.nan if isinstance(model[0], al.ApproxLinear) else 1
 
     for _ in ("computed", "stored"):
-        assert math.isnan(al.sweep(network(), "drum", evaluate).rows[-1].score)
+        assert math.isnan(al.sweep(network(), "drum", evaluate, data="any").rows[-1].score)
 
 
 @pytest.mark.parametrize(

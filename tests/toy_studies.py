@@ -38,7 +38,7 @@ def by_hand(assignment, device="cpu"):
         return Closeness(device)(al.convert(network(device), assignment))
 
 
-def masking(bits, **costs):
+def masking(bits, **options):
     """Clears the low bits of each product."""
     name = f"mask{bits}"
-    return al.Multiplier.from_function(lambda x, w: x * w >> bits << bits, name=name, **costs)
+    return al.Multiplier.from_function(lambda x, w: x * w >> bits << bits, name=name, **options)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,9 @@ from approx_linear.models import calibrate, convert
 from approx_linear.models.sites import products
 from approx_linear.report.records import Setup
 from approx_linear.study.candidates import gather
+from approx_linear.study.mappings import UnsignedMapping
 from approx_linear.study.results import Result
-from approx_linear.study.scope import choose_layers
+from approx_linear.study.scope import find_scope
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,12 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attention", action="store_true", help="use the products of attention too")
     add("--lower-is-better", action="store_true", help="for a metric such as a loss")
     add("--reference", metavar="MULTIPLIER", help="the circuit whose energy is 1")
+    add(
+        "--mapping",
+        choices=get_args(UnsignedMapping),
+        default="zero_point",
+        help="how unsigned circuits take signed values (default: zero_point)",
+    )
     add("--calibrate", type=arguments.count, metavar="N", help="take ranges from N batches")
     add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: the model's)")
     stores = parser.add_mutually_exclusive_group()
     stores.add_argument("--store", default=True, metavar="FILE", help="default: in the cache")
     stores.add_argument("--no-store", action="store_true", help="keep no scores to resume from")
-    add("--data", metavar="NAME", help="names the batches in the store, in place of a digest")
+    add("--data", metavar="NAME", help="names the batches, so that later runs reuse the scores")
     add("--metric-name", default="Score", metavar="TEXT", help="for the page and the plot")
     add("--csv", type=arguments.output, metavar="FILE", help="write the table")
     add("--html", type=arguments.output, metavar="FILE", help="write the report")
@@ -67,7 +74,7 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
             model.to(device)
         if args.calibrate:
             # A layer needs some multiplier to hold ranges. One that has its own keeps its formats.
-            layers, converted = choose_layers(model, "*", args.attention), products(model)
+            layers, converted = find_scope(model, "*", args.attention).layers, products(model)
             convert(model, {name: "exact_int8" for name in layers if name not in converted})
             calibrate(model, workload.batches, max_batches=args.calibrate, distributed=False)
         study = {
@@ -79,6 +86,7 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
             "attention": args.attention,
             "higher_is_better": not args.lower_is_better,
             "reference": args.reference,
+            "mapping": args.mapping,
             "store": False if args.no_store else args.store,
             "data": args.data,
         }
@@ -118,4 +126,6 @@ def describe(setup: Setup) -> dict[str, Any]:
         "energy_measure": setup.energy.label,
         "energy_is_proxy": setup.energy.is_proxy,
         "macs": setup.macs,
+        "model_macs": setup.model_macs,
+        "mac_share": setup.mac_share(),
     }

@@ -25,6 +25,7 @@ from approx_linear.multipliers.table import Table
 
 _PICKLE_VERSION = 2
 _SWAPPED = " (swapped)"
+SIGN_MAGNITUDE = " (sign-magnitude)"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -188,7 +189,7 @@ class Multiplier:
         It multiplies the magnitudes, and negates the product if just one operand is negative.
         """
         circuit, tables = wrappers.sign_magnitude(self._circuit, self._gradients)
-        name = f"{self.name} (sign-magnitude)"
+        name = self.name + SIGN_MAGNITUDE
         return self._wrapped(
             name, circuit, tables, lambda core: wrappers.sign_magnitude_rtl(core, circuit)
         )

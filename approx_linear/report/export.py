@@ -33,6 +33,7 @@ def sweep_rows(sweep: SweepRecord) -> list[Row]:
         | facts(row.multiplier)
         | {"baseline": row.is_baseline, "error": row.error}
         | {"arithmetic": spell(sweep.setup.layers, row.arithmetics) or None}
+        | {"formats": row.formats or None, "mac_share": sweep.setup.mac_share()}
         for row in sweep.rows
     ]
 
@@ -42,6 +43,7 @@ def sensitivity_rows(sensitivity: SensitivityRecord) -> list[Row]:
         {"multiplier": row.name, "layer": row.layer, "macs": sensitivity.setup.macs.get(row.layer)}
         | {"score": row.score, "drop": row.drop, "energy": row.energy, "error": row.error}
         | {"arithmetic": row.arithmetic and str(row.arithmetic)}
+        | {"formats": row.formats or None, "mac_share": sensitivity.setup.mac_share(row.layer)}
         for row in sensitivity.rows
     ]
 
@@ -56,6 +58,8 @@ def point_row(search: SearchRecord, point: Point) -> Row:
         "best": point is search.best,
         "layers": search.names(point),
         "arithmetics": dict(zip(search.setup.layers, map(str, point.arithmetics), strict=False)),
+        "formats": point.formats or None,
+        "mac_share": search.setup.mac_share(),
     }
 
 
@@ -65,12 +69,13 @@ def write_csv(record: Record, path: str | os.PathLike[str]) -> None:
         for row in rows:
             for key in ("layer", "arithmetic"):
                 row |= {f"{key}:{layer}": text for layer, text in row.pop(f"{key}s").items()}
+            row |= {key: row.pop(key) for key in ("formats", "mac_share")}  # They come last.
     elif isinstance(record, SweepRecord):
         rows = sweep_rows(record)
     else:
         rows = sensitivity_rows(record)
-    for row in rows:  # A spreadsheet would take an empty cell for an energy of 0.
-        row["energy"] = UNKNOWN if row["energy"] is None else row["energy"]
+    for row in rows:  # A spreadsheet would take an empty cell for 0.
+        row |= {key: UNKNOWN for key in ("energy", "mac_share") if row[key] is None}
         row["energy_measure"] = record.setup.energy.label
     lines = [*map(list, rows[:1]), *(list(row.values()) for row in rows)]
 

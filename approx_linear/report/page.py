@@ -23,7 +23,7 @@ from approx_linear.report.records import (
     SweepRecord,
     SweepRow,
 )
-from approx_linear.report.text import UNCONFIRMED, UNKNOWN, fixed, unsaid
+from approx_linear.report.text import UNCONFIRMED, UNKNOWN, covered, fixed, joined, unsaid
 
 _NO_FIGURES = "The figures need matplotlib; run `pip install 'approx_linear[report]'`"
 _HEADINGS = {
@@ -87,8 +87,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"fixed": fixed, "fact": _fact, "data_url": _data_url}
+    environment.filters |= {"fixed": fixed, "fact": _fact, "data_url": _data_url, "joined": joined}
     environment.globals |= {
+        "covered": covered,
         "facts": facts,
         "fact_columns": _fact_columns,
         "in_page_order": _in_page_order,

@@ -1,5 +1,6 @@
 """What a report is made from: the figures of a study, as frozen dataclasses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -32,6 +33,23 @@ class Setup:
     """What the energies are relative to, and whether they are a proxy. Show its `label`."""
     float_score: float
     higher_is_better: bool
+    model_macs: int | None = None
+    """Those of the whole model in the same pass, whether they got multipliers or not."""
+    weightless: frozenset[str] = frozenset()
+    """The products of two activations."""
+
+    def mac_share(self, layer: str | None = None) -> float | None:
+        """The share of the model's MACs that `layers` hold, or one of them. None if not known."""
+        if not self.model_macs:
+            return None
+        return (sum(self.macs.values()) if layer is None else self.macs[layer]) / self.model_macs
+
+    def formats(self, arithmetics: Mapping[str, Arithmetic]) -> str:
+        """Each pair of formats that these layers multiply, in full and once."""
+        used = {(id(a), layer in self.weightless): a for layer, a in arithmetics.items()}
+        pairs = [(a._between_activations() if two else a).formats for (_, two), a in used.items()]
+        texts = ("float" if pair is None else f"{pair[0]} x {pair[1]}" for pair in pairs)
+        return " | ".join(dict.fromkeys(texts))
 
     def drop(self, score: float) -> float:
         """How much worse than the float model's a score is. A better one gives less than 0."""
@@ -54,6 +72,8 @@ class SweepRow:
     is_baseline: bool = False
     arithmetics: tuple[Arithmetic, ...] = ()
     """What each of the setup's `layers` computed."""
+    formats: str = ""
+    """Those of input and weight, as `Setup.formats` gives them."""
 
     @property
     def arithmetic(self) -> Arithmetic | None:
@@ -82,7 +102,9 @@ class SensitivityRow:
     """Of this layer's products, relative to the reference circuit, or None if it is not known."""
     error: str | None = None
     arithmetic: Arithmetic | None = None
-    """What the layer computed."""
+    """What the layer computed. None for a search's block of layers that differ in it."""
+    formats: str = ""
+    """Those of input and weight, as `Setup.formats` gives them."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +136,8 @@ class Point:
     """Of the candidate in each of the setup's `layers`."""
     arithmetics: tuple[Arithmetic, ...] = ()
     """What each of those layers computed."""
+    formats: str = ""
+    """Those of input and weight, as `Setup.formats` gives them."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +153,7 @@ class SearchRecord:
     sweep: SweepRecord
     """The uniform assignments that the search started from. It has rows for those left out, too."""
     sensitivity: SensitivityRecord
-    """Of as many multipliers as the budget allowed."""
+    """Of as many multipliers as the budget allowed. Its layers may be blocks of layers."""
     evaluations: int
     """The scores that counted against the budget, whether computed or found in the store."""
 

@@ -1,17 +1,23 @@
 """The exact-quantised rows, which tell a multiplier's error from that of its formats."""
 
+import inspect
+import math
+import warnings
 from collections.abc import Sequence
 
 from torch import nn
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.report.records import SweepRecord, SweepRow
 from approx_linear.study.candidates import Candidate, named_apart, usable
-from approx_linear.study.energy import circuit_of, exact_twin
+from approx_linear.study.energy import circuit_of, exact_twin, is_exact
 from approx_linear.study.scope import fit
 
 FLOAT = "float"
 """The name of the float model's row."""
+
+_MUCH = 0.05  # Of the float score.
 
 
 def baselines_for(
@@ -37,3 +43,39 @@ def baselines_for(
 def _twin(value: Arithmetic | Multiplier) -> Arithmetic | Multiplier:
     exact = exact_twin(circuit_of(value))
     return value.replace(multiplier=exact) if isinstance(value, Arithmetic) else exact
+
+
+def warn_of_lossy_baselines(sweep: SweepRecord) -> None:
+    """A float score of 0, such as a distance from the float model, gives no scale to judge by."""
+    scale = abs(sweep.setup.float_score) or math.inf
+    for row in sweep.rows[1:]:
+        if row.drop is None or row.drop <= _MUCH * scale or not row.arithmetics:
+            continue
+        if is_exact(circuit_of(row.arithmetics[0])):
+            warnings.warn(
+                f"{row.name} multiplies exactly, yet scores {row.score:.4g} against the float "
+                f"model's {sweep.setup.float_score:.4g}, so the formats {row.formats} lose that "
+                f"much under any multiplier; {', or '.join(_remedies(row))}",
+                stacklevel=_users_level(),
+            )
+
+
+def _remedies(row: SweepRow) -> list[str]:
+    pairs = [a.formats for a in row.arithmetics if a.formats is not None]
+    remedies = []
+    if any(x._follows_range for x, _ in pairs):
+        remedies += [
+            "for a transformer first call convert(model, 'exact_int8', per_token=True)",
+            "for a CNN calibrate it with method='mse'",
+        ]
+    if any(w._follows_range for _, w in pairs):
+        remedies.append("give the weights per_channel=True")
+    if any(not x.signed and not w.signed for x, w in pairs):
+        remedies.append("pass mapping='both' to try sign and magnitude")
+    return [*remedies, "widen the formats", "leave the layers that lose most out of layers="]
+
+
+def _users_level() -> int:
+    """The caller's `stacklevel` for the first frame outside this package."""
+    modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
+    return next((i for i, name in enumerate(modules) if not name.startswith("approx_linear")), 1)

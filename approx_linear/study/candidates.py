@@ -12,7 +12,8 @@ from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
 from approx_linear.multipliers import Multiplier, load
-from approx_linear.multipliers.builtin import BUILTINS, builtin_name
+from approx_linear.multipliers.builtin import BUILTINS
+from approx_linear.study.energy import has_builtin_name
 
 Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
 Sheet: TypeAlias = list[costs.Row]
@@ -66,7 +67,7 @@ def named_apart(candidates: Iterable[Candidate], taken: Iterable[str]) -> list[C
             name = f"{candidate.name} ({copy})"
         names.add(name)
         # An assignment shows the multiplier's own name. A built-in's is what earns it the proxy.
-        if isinstance(value, Multiplier) and value.name != name and not builtin_name(value):
+        if isinstance(value, Multiplier) and value.name != name and not has_builtin_name(value):
             value = value.replace(name=name)
         renamed.append(candidate._replace(name=name, value=value))
     return renamed

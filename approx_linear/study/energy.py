@@ -1,5 +1,6 @@
 """The energy of a model's products, relative to those of one reference circuit."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,8 @@ import torch
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.multipliers import Multiplier, multiplier
-from approx_linear.multipliers.builtin import builtin_name, exact_name
+from approx_linear.multipliers.base import SIGN_MAGNITUDE
+from approx_linear.multipliers.builtin import _from_name, builtin_name, exact_name
 
 # Mitchell's and Kulkarni's designs add up no array of single bit products, so they have no proxy.
 _ARRAYS = ("exact", "truncated", "perforated", "broken_array", "drum")
@@ -85,6 +87,8 @@ def is_exact(m: Multiplier) -> bool:
 
 def partial_product_bits(m: Multiplier) -> int | None:
     """How many pairs of operand bits a built-in multiplies, or None if that says nothing of it."""
+    if core := _unsigned_core(m):
+        return partial_product_bits(core)
     name = builtin_name(m) or (m.name.endswith("(swapped)") and builtin_name(m.swapped()))
     if m.is_float or not name or not name.startswith(_ARRAYS):
         return None
@@ -93,3 +97,18 @@ def partial_product_bits(m: Multiplier) -> int | None:
         if is_signed:
             place_values[-1] *= -1
     return int((m(x[:, None], w) == x[:, None] * w).sum())
+
+
+def has_builtin_name(m: Multiplier) -> bool:
+    return bool(builtin_name(m) or _unsigned_core(m))
+
+
+def _unsigned_core(m: Multiplier) -> Multiplier | None:
+    """The built-in that `m` holds behind sign-and-magnitude logic, which the proxy leaves out."""
+    if not m.name.endswith(SIGN_MAGNITUDE):
+        return None
+    with contextlib.suppress(ValueError):
+        core = _from_name(m.name.removesuffix(SIGN_MAGNITUDE))
+        if core.sign_magnitude() == m:
+            return core
+    return None

@@ -29,7 +29,8 @@ class Explorer:
         self._scorer, self._setup, self._options = scorer, setup, options
         self._has_formats = not all(map(_is_multiplier_enough, options))
         self._energies = np.array([setup.energy.of(c.value) for c in options], dtype=float)
-        self._macs = np.array(list(setup.macs.values()), dtype=float)
+        self._blocks = seeds.blocks_for(setup.layers, len(options), left // 2)
+        self._macs = np.array([sum(setup.macs[n] for n in b) for b in self._blocks], dtype=float)
         self._bar: Iterator[int] = iter(())
         self.points: dict[Genes, Point] = {}
         self.left = left + len(options)  # Measuring the uniform ones again takes these back.
@@ -42,7 +43,7 @@ class Explorer:
         promising = seeds.rank_candidates(self._energies, uniform, max_drop)
         measured = sorted(promising[: self.left // 2 // depth])
         sensitivity = run_sensitivity(
-            self._scorer, self._setup, [self._options[index] for index in measured]
+            self._scorer, self._setup, [self._options[index] for index in measured], self._blocks
         )
         self.left -= len(sensitivity.rows)
         drops = np.full((depth, count), np.inf)
@@ -70,8 +71,8 @@ class Explorer:
         return sensitivity
 
     def trial(self, genes: Genes) -> Trial:
-        chosen = [self._options[index] for index in genes]
-        return dict(zip(self._setup.layers, chosen, strict=True))
+        pairs = zip(self._blocks, genes, strict=True)
+        return {layer: self._options[index] for block, index in pairs for layer in block}
 
     def _refine(self, drops: Floats, max_drop: float) -> None:
         """NSGA-II spreads its effort along the front. This spends the rest on the best point."""
@@ -110,6 +111,7 @@ class Explorer:
             energy,
             names=tuple(names),
             arithmetics=tuple(arithmetics.values()),
+            formats=self._setup.formats(arithmetics),
         )
 
     def _energy(self, genes: Genes) -> float:

@@ -1,39 +1,52 @@
-"""The products that a study covers: which they are, their MACs, and what a candidate makes them."""
+"""The products that a study covers: which they are, their MACs, and what a candidate makes them.
+
+Each function converts the model on trial, and Ctrl-C waits until that is undone.
+"""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from approx_linear.analysis.coverage import product_macs
+from approx_linear._interrupts import uninterrupted
+from approx_linear.analysis.coverage import coverage
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import to_device, unwrap
 from approx_linear.models.conversion import convert
 from approx_linear.models.sites import product_names, products
-from approx_linear.models.snapshot import restored
+from approx_linear.models.snapshot import Snapshot
+from approx_linear.report.records import EnergyMeasure, Setup
 from approx_linear.study.candidates import Candidate
 
+T = TypeVar("T")
 
-def choose_layers(
-    model: nn.Module, layers: str | Iterable[str], attention: bool
-) -> tuple[str, ...]:
-    """A trial conversion gives globs the meaning, errors and warnings that `convert` gives them."""
-    marker = Arithmetic("exact_int8")
-    globs = [layers] if isinstance(layers, str) else list(layers)
-    with restored(unwrap(model)):
-        convert(model, None)
-        if product_names(model):
-            convert(model, dict.fromkeys(globs, marker), attention=marker if attention else {})
-        converted = products(model)
-        chosen = [n for n in product_names(model) if n in converted]
-        chosen = [n for n in chosen if converted[n].multiplier == marker.multiplier]
-    if not chosen:
-        raise ValueError(
-            f"this {type(model).__name__} has no layer to study in layers={globs!r}; pass a model "
-            "with linear or convolution layers, and globs that name some"
+
+class Scope(NamedTuple):
+    """What `Setup` says of the model."""
+
+    layers: tuple[str, ...]
+    weightless: frozenset[str]
+    macs: dict[str, int]
+    model_macs: int | None
+
+    def setup(self, energy: EnergyMeasure, float_score: float, higher_is_better: bool) -> Setup:
+        return Setup(
+            energy=energy,
+            float_score=float_score,
+            higher_is_better=higher_is_better,
+            **self._asdict(),
         )
-    return tuple(chosen)
+
+
+def find_scope(
+    model: nn.Module, layers: str | Iterable[str], attention: bool, example: Any = None
+) -> Scope:
+    """`example` is the model's input, a tuple of its arguments or a dict of its keywords."""
+    globs = [layers] if isinstance(layers, str) else list(layers)
+    example = None if example is None else to_device(example, model)
+    return _on_trial(Snapshot(unwrap(model)), partial(_survey, model, globs, attention, example))
 
 
 def fit(
@@ -43,33 +56,63 @@ def fit(
 
     A multiplier may not take a layer's own formats, and given scales may not match its rows.
     """
-    fitted = []
-    with restored(unwrap(model)) as snapshot, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Choosing the layers has warned of what stays in float.
-        for candidate in candidates:
-            fitted.append(candidate if candidate.error else _fit(model, layers, candidate))
+    snapshot = Snapshot(unwrap(model))
+    return [
+        c if c.error else _on_trial(snapshot, partial(_fit, model, layers, c)) for c in candidates
+    ]
+
+
+def _on_trial(snapshot: Snapshot, work: Callable[[], T]) -> T:
+    def run() -> T:
+        try:
+            return work()
+        finally:
             snapshot.restore()
-    return fitted
+
+    return uninterrupted(run)
+
+
+def _survey(model: nn.Module, globs: list[str], attention: bool, example: Any) -> Scope:
+    """A conversion gives globs the meaning, errors and warnings that `convert` gives them."""
+    marker = Arithmetic("exact_int8")
+    convert(model, None)
+    if product_names(model):
+        convert(model, dict.fromkeys(globs, marker), attention=marker if attention else {})
+    converted = products(model)
+    chosen = [n for n in product_names(model) if n in converted]
+    chosen = [n for n in chosen if converted[n].multiplier == marker.multiplier]
+    if not chosen:
+        raise ValueError(
+            f"this {type(model).__name__} has no layer to study in layers={globs!r}; pass a model "
+            "with linear or convolution layers, and globs that name some"
+        )
+    weightless = frozenset(name for name in chosen if converted[name].activations == 2)
+    if example is None:
+        return Scope(tuple(chosen), weightless, {}, None)
+
+    for name in chosen:
+        converted[name].configure(multiplier=Arithmetic("exact"))
+    if isinstance(example, Mapping):
+        rows = coverage(model, **example).rows
+    else:
+        rows = coverage(model, *(example if type(example) in (tuple, list) else [example])).rows
+    macs = dict.fromkeys(chosen, 0)
+    for row in rows:
+        if row.name in macs:
+            macs[row.name] += row.macs
+    return Scope(tuple(chosen), weightless, macs, sum(row.macs for row in rows))
 
 
 def _fit(model: nn.Module, layers: Sequence[str], candidate: Candidate) -> Candidate:
     try:
-        convert(model, dict.fromkeys(layers, candidate.value), gradient=None, kernel=None)
+        with warnings.catch_warnings():  # Finding the scope has warned of what stays in float.
+            warnings.simplefilter("ignore")
+            convert(model, dict.fromkeys(layers, candidate.value), gradient=None, kernel=None)
     except ValueError as error:
         return Candidate(candidate.name, None, str(error))
     converted = products(model)
-    return candidate._replace(arithmetics={name: converted[name].arithmetic for name in layers})
-
-
-def count_macs(model: nn.Module, layers: Iterable[str], example: Any) -> dict[str, int]:
-    """`example` is the model's input, a tuple of its arguments or a dict of its keywords."""
-    if example is None:
-        return {}
-    example = to_device(example, model)
-    with warnings.catch_warnings():  # Choosing the layers has warned of what cannot be converted.
-        warnings.simplefilter("ignore")
-        if isinstance(example, Mapping):
-            macs = product_macs(model, **example)
-        else:
-            macs = product_macs(model, *(example if type(example) in (tuple, list) else [example]))
-    return {layer: macs[layer] for layer in layers}
+    found = [converted[name].arithmetic for name in layers]
+    shared = {arithmetic: arithmetic for arithmetic in found}  # Each gets its key only once.
+    return candidate._replace(
+        arithmetics={n: shared[a] for n, a in zip(layers, found, strict=True)}
+    )

@@ -9,16 +9,19 @@ from typing import Any
 
 from torch import nn
 
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
+from approx_linear.arithmetic import ArithmeticLike, resolve
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import Point, Setup
 from approx_linear.study.baselines import FLOAT, baselines_for
 from approx_linear.study.candidates import Candidate, Multipliers, gather, named_apart, usable
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
+from approx_linear.study.keys import ArithmeticKeys
+from approx_linear.study.mappings import UnsignedMapping, mapped
 from approx_linear.study.results import Search
-from approx_linear.study.scope import choose_layers, count_macs, fit
-from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, Trial, scoring
+from approx_linear.study.scope import find_scope, fit
+from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, Trial
+from approx_linear.study.stage import Stage, staged
 from approx_linear.study.sweeps import circuits, energy_for, run_sweep
 
 
@@ -36,6 +39,7 @@ def search(
     attention: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
+    mapping: UnsignedMapping = "zero_point",
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -54,11 +58,13 @@ def search(
     other arguments are those of `sweep`.
     """
     _check(example, max_drop, budget, seed, confirm)
-    settings = Settings(store, data, progress, distributed)
-    candidates, names = gather(multipliers, [FLOAT]), choose_layers(model, layers, attention)
+    settings = Settings("search", evaluate, store, data, progress, distributed)
+    candidates = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
+    scope = find_scope(model, layers, attention, example)
+    names = scope.layers
     candidates = fit(model, names, candidates)
-    macs, energy = count_macs(model, names, example), _energy_for(candidates, reference)
-    if not any(macs.values()):
+    energy = _energy_for(candidates, reference)
+    if not any(scope.macs.values()):
         raise ValueError(f"the example reaches none of the layers {names}; pass one that does")
     baselines = baselines_for(model, names, candidates)
     taken = [entry.name for entry in (*baselines, *candidates)]
@@ -67,37 +73,45 @@ def search(
         unit = Candidate.of(energy.reference if reference is None else resolve(reference))
         baselines += named_apart(usable(fit(model, names, [unit])), taken)
     options = _options(baselines, candidates, energy)
-    least = 1 + len({tuple(c.arithmetics.values()) for c in usable([*baselines, *candidates])})
+    key = ArithmeticKeys()
+    least = 1 + len({key(c.arithmetics) for c in usable([*baselines, *candidates])})
     if budget < least:
         raise ValueError(
             f"budget is {budget}, and the baselines and uniform assignments alone take {least} "
             "evaluations; raise it, or pass fewer multipliers"
         )
 
-    with scoring(model, evaluate, settings) as scorer:
-        setup = Setup(names, macs, energy, scorer.float_score, higher_is_better)
+    def run(stage: Stage) -> Search:
+        scorer = Scorer(stage, settings)
+        setup = scope.setup(energy, scorer.float_score, higher_is_better)
         sweep = run_sweep(scorer, setup, baselines, candidates)
         explorer = Explorer(scorer, setup, options, budget - least)
         sensitivity = explorer.explore(max_drop, seed)
 
-    points, trials = list(explorer.points.values()), list(map(explorer.trial, explorer.points))
-    front = pareto([p.energy for p in points], [p.drop for p in points])
-    within = [index for index in front if points[index].drop <= max_drop]
-    if confirm is not None and within:
-        named = replace(settings, data=None if data is None else f"{data}, to confirm")
-        # One lucky score ends the front early, and hides the safer assignments behind it.
-        uniform = [i for i in range(len(options)) if i not in within and points[i].drop <= max_drop]
-        with scoring(model, confirm, named) as scorer:
-            within = _confirm(scorer, setup, points, trials, within + uniform, max_drop)
-    if not within:
+        points, trials = list(explorer.points.values()), list(map(explorer.trial, explorer.points))
+        front = pareto([p.energy for p in points], [p.drop for p in points])
+        within = [index for index in front if points[index].drop <= max_drop]
+        if confirm is not None and within:
+            other = None if data is None else f"{data}, to confirm"
+            judge = Scorer(stage, replace(settings, study="confirm", evaluate=confirm, data=other))
+            # One lucky score ends the front early, and hides the safer assignments behind it.
+            uniform = [i for i in range(len(options)) if points[i].drop <= max_drop]
+            within = list(dict.fromkeys(within + uniform))
+            within = _confirm(judge, setup, points, trials, within, max_drop)
+            judge.finish()
+        scorer.finish()
+        best, spent = points[within[0]] if within else None, budget - explorer.left
+        on_front = tuple(points[index] for index in front)
+        return Search(setup, max_drop, best, on_front, tuple(points), sweep, sensitivity, spent)
+
+    result = staged(model, run)
+    if result.best is None:
         where = "" if confirm is None else " under both evaluate and confirm"
         warnings.warn(
             f"no assignment keeps within max_drop={max_drop}{where}, so best is None",
             stacklevel=2,
         )
-    best, spent = points[within[0]] if within else None, budget - explorer.left
-    on_front = tuple(points[index] for index in front)
-    return Search(setup, max_drop, best, on_front, tuple(points), sweep, sensitivity, spent)
+    return result
 
 
 def _check(example: Any, max_drop: Any, budget: Any, seed: Any, confirm: Any) -> None:
@@ -140,9 +154,10 @@ def _options(
             stacklevel=3,
         )
     known = [c for c in (*baselines, *candidates) if energy.of(c.value) is not None]
-    options: dict[tuple[Arithmetic, ...], Candidate] = {}
+    options: dict[str, Candidate] = {}
+    key = ArithmeticKeys()
     for candidate in sorted(known, key=lambda c: energy.of(c.value) or 0):
-        options.setdefault(tuple(candidate.arithmetics.values()), candidate)
+        options.setdefault(key(candidate.arithmetics), candidate)
     return list(options.values())
 
 

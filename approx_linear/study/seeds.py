@@ -1,14 +1,30 @@
 """Which multipliers to measure layer by layer, and which assignments that makes worth a try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Genes: TypeAlias = tuple[int, ...]
-"""For each layer, the index of its multiplier. Multipliers are sorted from the least energy up."""
+"""For each block, the index of its multiplier. Multipliers are sorted from the least energy up."""
 Floats: TypeAlias = NDArray[np.float64]
+Block: TypeAlias = tuple[str, ...]
+"""Consecutive layers that get one multiplier. It is a single layer if the budget allows."""
+
+_LEAST_BLOCKS = 8
+_MEASURED_IN_BLOCKS = 4
+
+
+def blocks_for(layers: Sequence[str], multipliers: int, evaluations: int) -> list[Block]:
+    """As many blocks as so many evaluations can measure several multipliers in."""
+    count = len(layers)
+    if evaluations < count * min(multipliers, 2):
+        affordable = evaluations // min(multipliers, _MEASURED_IN_BLOCKS)
+        count = min(count, max(_LEAST_BLOCKS, affordable))
+    ends = [len(layers) * index // count for index in range(count + 1)]
+    return [tuple(layers[start:stop]) for start, stop in pairwise(ends)]
 
 
 def rank_candidates(energies: Floats, drops: Floats, max_drop: float) -> list[int]:

@@ -1,13 +1,13 @@
 """Scores on disk: a file with one JSON object on each line, to which lines are only added."""
 
 import json
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from approx_linear.formats.limits import SCORES
 
 _FORMAT = "approx_linear.scores"
-_VERSION = 1
+_VERSION = 2  # Format 2 adds the lines that withdraw scores.
 _START = json.dumps({"format": _FORMAT}).removesuffix("}").encode()
 
 
@@ -22,17 +22,23 @@ class Store:
         path.touch()
 
     def read(self) -> dict[str, float]:
-        lines = SCORES.read(self.path).strip().splitlines()
+        """The scores that were not withdrawn, the oldest first."""
+        try:
+            lines = SCORES.read(self.path).strip().splitlines()
+        except FileNotFoundError:  # Another process has finished with it.
+            return {}
         if lines and not (lines[0].startswith(_START) or _START.startswith(lines[0])):
             raise ValueError(f"{self.path} is not a store of scores; pass another file as store")
-        scores = {}
+        scores: dict[str, float] = {}
         for line in lines:
             try:
                 entry = json.loads(line)
                 if entry["version"] <= _VERSION:
-                    scores[entry["key"]] = float(entry["score"])
+                    for key in entry.get("withdrawn", ()):
+                        scores.pop(key, None)
+                    scores[str(entry["key"])] = float(entry["score"])
                     continue
-            except (KeyError, TypeError, ValueError):
+            except (KeyError, RecursionError, TypeError, ValueError):
                 continue
             raise ValueError(
                 f"{self.path} is in format {entry['version']}, and this release reads up to "
@@ -42,8 +48,14 @@ class Store:
 
     def add(self, key: str, score: float) -> None:
         # As a string, the score may be NaN or Inf, which JSON has no number for.
-        entry = {"format": _FORMAT, "version": _VERSION, "key": key, "score": repr(score)}
+        self._append(key=key, score=repr(score))
+
+    def withdraw(self, keys: Iterable[str]) -> None:
+        if withdrawn := list(keys):
+            self._append(withdrawn=withdrawn)
+
+    def _append(self, **fields: object) -> None:
+        entry = {"format": _FORMAT, "version": _VERSION, **fields}
         # One write to the end cannot mingle with another's. The newline ends any line cut short.
         with self.path.open("ab", buffering=0) as file:
             file.write(f"\n{json.dumps(entry)}".encode())
-            os.fsync(file.fileno())

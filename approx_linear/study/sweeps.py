@@ -9,12 +9,15 @@ from torch import nn
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.multipliers import Multiplier
 from approx_linear.report.records import SensitivityRow, Setup, SweepRow
-from approx_linear.study.baselines import FLOAT, baselines_for
+from approx_linear.study.baselines import FLOAT, baselines_for, warn_of_lossy_baselines
 from approx_linear.study.candidates import Candidate, Multipliers, gather, usable
 from approx_linear.study.energy import Energy, choose_energy, circuit_of
+from approx_linear.study.mappings import UnsignedMapping, mapped
 from approx_linear.study.results import Sensitivity, Sweep
-from approx_linear.study.scope import choose_layers, count_macs, fit
-from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, scoring
+from approx_linear.study.scope import find_scope, fit
+from approx_linear.study.scoring import Evaluate, Scorer, Settings, StorePath, arithmetics_of
+from approx_linear.study.seeds import Block
+from approx_linear.study.stage import Stage, staged
 
 
 def sweep(
@@ -27,6 +30,7 @@ def sweep(
     attention: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
+    mapping: UnsignedMapping = "zero_point",
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -42,23 +46,31 @@ def sweep(
     its calibrated ranges throughout, and is left as it was found.
 
     `layers` are globs for the layers to use, and `attention` adds the products of attention. An
-    `example` input gives the result each layer's MACs. Energy is relative to `reference`, by
-    default an exact circuit among the multipliers.
+    `example` input gives the result each layer's MACs, and their share of the model's. Energy is
+    relative to `reference`, by default an exact circuit among the multipliers. An unsigned circuit
+    runs with zero points, as "sign_magnitude", or with `mapping="both"` once in each way.
 
-    Each score goes at once to `store`: a file, True for the cache, or False for nowhere. It is
-    used again while the model, the arithmetic and `evaluate` are the same. `data` names what
-    `evaluate` reads, in place of a digest of its variables; change the name when the data changes.
+    Each score goes at once to `store`: a file, True for the cache, or False for nowhere. A study
+    that was interrupted resumes from there. The scores of a finished one are used again only if
+    `data` names what `evaluate` measures; change the name when that changes.
 
     Under torch.distributed, all ranks must call it. They share the work, and all get the result.
     """
-    settings = Settings(store, data, progress, distributed)
-    candidates, names = gather(multipliers, [FLOAT]), choose_layers(model, layers, attention)
-    candidates = fit(model, names, candidates)
-    macs, energy = count_macs(model, names, example), energy_for(candidates, reference)
-    baselines = baselines_for(model, names, candidates)
-    with scoring(model, evaluate, settings) as scorer:
-        setup = Setup(names, macs, energy, scorer.float_score, higher_is_better)
-        return run_sweep(scorer, setup, baselines, candidates)
+    settings = Settings("sweep", evaluate, store, data, progress, distributed)
+    candidates = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
+    scope = find_scope(model, layers, attention, example)
+    candidates = fit(model, scope.layers, candidates)
+    energy = energy_for(candidates, reference)
+    baselines = baselines_for(model, scope.layers, candidates)
+
+    def run(stage: Stage) -> Sweep:
+        scorer = Scorer(stage, settings)
+        setup = scope.setup(energy, scorer.float_score, higher_is_better)
+        result = run_sweep(scorer, setup, baselines, candidates)
+        scorer.finish()
+        return result
+
+    return staged(model, run)
 
 
 def sensitivity(
@@ -71,6 +83,7 @@ def sensitivity(
     attention: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
+    mapping: UnsignedMapping = "zero_point",
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -80,13 +93,20 @@ def sensitivity(
 
     The arguments are those of `sweep`.
     """
-    settings = Settings(store, data, progress, distributed)
-    candidates, names = gather(multipliers), choose_layers(model, layers, attention)
-    candidates = fit(model, names, candidates)
-    macs, energy = count_macs(model, names, example), energy_for(candidates, reference)
-    with scoring(model, evaluate, settings) as scorer:
-        setup = Setup(names, macs, energy, scorer.float_score, higher_is_better)
-        return run_sensitivity(scorer, setup, candidates)
+    settings = Settings("sensitivity", evaluate, store, data, progress, distributed)
+    candidates = mapped(gather(multipliers), mapping, [])
+    scope = find_scope(model, layers, attention, example)
+    candidates = fit(model, scope.layers, candidates)
+    energy = energy_for(candidates, reference)
+
+    def run(stage: Stage) -> Sensitivity:
+        scorer = Scorer(stage, settings)
+        setup = scope.setup(energy, scorer.float_score, higher_is_better)
+        result = run_sensitivity(scorer, setup, candidates, [(name,) for name in scope.layers])
+        scorer.finish()
+        return result
+
+    return staged(model, run)
 
 
 def circuits(candidates: Iterable[Candidate]) -> list[Multiplier]:
@@ -106,29 +126,41 @@ def run_sweep(
     scores = iter(scorer.scores(trials, "Sweep"))
     exact = Arithmetic("exact")
     in_float = SweepRow(FLOAT, exact.multiplier, setup.float_score, 0.0, is_baseline=True)
-    rows = [replace(in_float, arithmetics=(exact,) * len(setup.layers))]
+    rows = [replace(in_float, arithmetics=(exact,) * len(setup.layers), formats=FLOAT)]
     for index, entry in enumerate(entries):
         if entry.value is None:
             rows.append(SweepRow(entry.name, None, error=entry.error))
             continue
-        score = next(scores)
+        score, formats = next(scores), setup.formats(entry.arithmetics)
         figures = score, setup.drop(score), setup.energy.of(entry.value)
         row = SweepRow(entry.name, entry.multiplier, *figures, is_baseline=index < len(baselines))
-        rows.append(replace(row, arithmetics=tuple(entry.arithmetics.values())))
-    return Sweep(setup, tuple(rows))
+        rows.append(replace(row, arithmetics=tuple(entry.arithmetics.values()), formats=formats))
+    result = Sweep(setup, tuple(rows))
+    warn_of_lossy_baselines(result)
+    return result
 
 
-def run_sensitivity(scorer: Scorer, setup: Setup, candidates: Sequence[Candidate]) -> Sensitivity:
-    trials = [{layer: candidate} for candidate in usable(candidates) for layer in setup.layers]
-    scores = iter(scorer.scores(trials, "Sensitivity"))
+def run_sensitivity(
+    scorer: Scorer, setup: Setup, candidates: Sequence[Candidate], blocks: Sequence[Block]
+) -> Sensitivity:
+    """In the result, each block stands for a layer."""
+    named = {b[0] if len(b) == 1 else f"{b[0]} to {b[-1]}": b for b in blocks}
+    # Block by block, since trials on the same layers follow each other most quickly.
+    trials = {
+        (c.name, n): dict.fromkeys(b, c) for n, b in named.items() for c in usable(candidates)
+    }
+    scores = dict(zip(trials, scorer.scores(list(trials.values()), "Sensitivity"), strict=True))
     rows = []
     for candidate in candidates:
         name, m, energy = candidate.name, candidate.multiplier, setup.energy.of(candidate.value)
-        for layer in setup.layers:
+        for block in named:
             if m is None:
-                rows.append(SensitivityRow(layer, name, None, error=candidate.error))
+                rows.append(SensitivityRow(block, name, None, error=candidate.error))
                 continue
-            score, arithmetic = next(scores), candidate.arithmetics[layer]
-            figures = score, setup.drop(score), energy
-            rows.append(SensitivityRow(layer, name, m, *figures, arithmetic=arithmetic))
-    return Sensitivity(setup, tuple(rows))
+            score, arithmetics = scores[name, block], arithmetics_of(trials[name, block])
+            first, *others = set(arithmetics.values())
+            row = SensitivityRow(block, name, m, score, setup.drop(score), energy)
+            formats = setup.formats(arithmetics)
+            rows.append(replace(row, arithmetic=None if others else first, formats=formats))
+    macs = {n: sum(map(setup.macs.__getitem__, b)) for n, b in named.items() if setup.macs}
+    return Sensitivity(replace(setup, layers=tuple(named), macs=macs), tuple(rows))

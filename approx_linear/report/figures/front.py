@@ -22,7 +22,7 @@ from approx_linear.report.figures.style import (
 )
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import SearchRecord, Setup, SweepRecord
-from approx_linear.report.text import UNKNOWN
+from approx_linear.report.text import UNKNOWN, covered
 
 _SIZE = 6.4, 4.2
 _LEGEND_GAP = 0.46  # In inches, for the ticks and the label above it.
@@ -101,8 +101,8 @@ def _front(setup: Setup, marks: Sequence[_Mark]) -> list[_Mark]:
 
 def _frame(setup: Setup, given: Axes | None, metric: str) -> Axes:
     ax = style.axes(given, *_SIZE)
-    label = printable(f"Multiplier energy: {setup.energy.label}")
-    ax.set_xlabel(textwrap.fill(label, 90), fontsize=LABEL, **LITERAL)
+    label = printable(f"Multiplier energy of {covered(setup)}: {setup.energy.label}")
+    ax.set_xlabel(textwrap.fill(label, 95), fontsize=LABEL, **LITERAL)
     better = "" if setup.higher_is_better else " (lower is better)"
     ax.set_ylabel(printable(metric) + better, fontsize=LABEL, **LITERAL)
     ax.grid(linewidth=0.4, alpha=0.4)
@@ -174,6 +174,7 @@ def _ranking(setup: Setup, marks: Sequence[_Mark], given: Axes | None, metric: s
     ax.scatter([mark.score for mark in marks], range(len(marks)), color=ORANGE, marker="s", s=16)
     ax.set_yticks(range(len(marks)), [style.short(mark.name) for mark in marks], **LITERAL)
     ax.set_xlabel(printable(metric), fontsize=LABEL, **LITERAL)
+    ax.set_title(f"Multipliers in {covered(setup)}", loc="left", fontsize=SMALL, color=DARK)
     ax.set_title(f"Energy is {UNKNOWN}", loc="right", fontsize=SMALL, color=DARK)
     ax.grid(linewidth=0.4, alpha=0.4)
     ax.set_axisbelow(True)

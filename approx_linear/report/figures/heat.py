@@ -11,7 +11,7 @@ from approx_linear.formats.names import printable
 from approx_linear.report.figures import style
 from approx_linear.report.figures.style import DARK, LABEL, LIGHT, LITERAL, SMALL
 from approx_linear.report.records import SensitivityRecord
-from approx_linear.report.text import UNKNOWN
+from approx_linear.report.text import UNKNOWN, covered
 
 _MOST_NUMBERED_LAYERS = 14
 _DECADES = 2  # Of drops that the colours tell apart, below the largest.
@@ -51,7 +51,8 @@ def heat_map(sensitivity: SensitivityRecord, given: Axes | None, metric: str) ->
     turn = 90 if is_turned else 0
     ax.set_xticks(range(len(layers)), map(style.short, layers), rotation=turn, **LITERAL)
     ax.set_yticks(range(len(names)), map(style.short, names), **LITERAL)
-    ax.set_xlabel("The one layer with the multiplier", fontsize=LABEL)
+    share = f"These hold {covered(sensitivity.setup)}"
+    ax.set_xlabel(f"The one layer with the multiplier\n{share}", fontsize=LABEL)
     ax.xaxis.tick_top()
     ax.xaxis.set_label_position("top")
     side = ax.secondary_yaxis("right")
