@@ -82,7 +82,7 @@ def test_the_mantissa_table_of_approxtrain(reference_folder, tmp_path):
     file = reference_folder / "formats" / "approxtrain_MIT_7.bin"
     m = al.load(file)
     assert (m(1.5, 1.5), m(1.25, -3.0)) == (2.0, -3.5)
-    assert m == al.multiplier("float_mitchell:format=bfloat16")
+    assert m == al.multiplier("float_mitchell:mantissa=7")
     assert saved(m, tmp_path, "m.bin").read_bytes() == file.read_bytes()
 
 
@@ -249,7 +249,7 @@ def test_our_own_format_keeps_everything(tmp_path, name):
 
 @pytest.mark.parametrize("bits", range(1, 8))
 def test_tables_of_mantissas_load_back(tmp_path, bits):
-    mitchell = al.multiplier(f"float_mitchell:format=bfloat16,mantissa={bits}")
+    mitchell = al.multiplier(f"float_mitchell:mantissa={bits}")
     assert al.load(saved(mitchell, tmp_path, "m.bin")) == mitchell
     noise = np.random.default_rng(bits).integers(256, size=(1 << bits, 1 << bits))
     m = al.Multiplier.from_mantissa_table(noise & (128 | (1 << bits) - 1), "float16")

@@ -70,20 +70,30 @@ def skip_zeros(core: Rtl) -> Rtl:
 
 def sign_magnitude(core: Rtl, signs: Signs, largest: int) -> Rtl:
     """An unsigned circuit for signed operands, whose products reach the magnitude `largest`."""
+    summary = "Multiplies the magnitudes, and negates the product if the signs differ."
+    width = max(sum(core.bits), largest.bit_length() + 1)
+    return Rtl(core.bits, signs, width, _negating(core, signs, "-"), summary, core)
+
+
+def ones_complement(core: Rtl, signs: Signs) -> Rtl:
+    """The same for a circuit whose products keep within their width, negating by inversion."""
+    summary = "Inverts negative operands, and inverts the product if the signs differ."
+    return Rtl(core.bits, signs, sum(core.bits), _negating(core, signs, "~"), summary, core)
+
+
+def _negating(core: Rtl, signs: Signs, minus: str) -> str:
     operands = list(zip("xw", core.bits, signs, strict=True))
     negative = " ^ ".join(f"{name}[{bits - 1}]" for name, bits, signed in operands if signed)
     lines = [
-        f"wire [{bits - 1}:0] {name}_size = {f'{name}[{bits - 1}] ? -{name} : ' * signed}{name};"
-        for name, bits, signed in operands
+        f"wire [{bits - 1}:0] {n}_size = {f'{n}[{bits - 1}] ? {minus}{n} : ' * signed}{n};"
+        for n, bits, signed in operands
     ]
     lines += [
         f"wire [{core.output_bits - 1}:0] size;",
         f"{CORE} core (.x(x_size), .w(w_size), .p(size));",
-        f"assign p = {negative} ? -size : size;",
+        f"assign p = {negative} ? {minus}size : size;",
     ]
-    summary = "Multiplies the magnitudes, and negates the product if the signs differ."
-    width = max(sum(core.bits), largest.bit_length() + 1)
-    return Rtl(core.bits, signs, width, "\n".join(lines), summary, core)
+    return "\n".join(lines)
 
 
 def _around(

@@ -18,6 +18,7 @@ from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.multipliers.floats import FORMATS, FloatFormula, Format, format_name
 from approx_linear.multipliers.loading import load_current
+from approx_linear.multipliers.ones_complement import ones_complement_drum
 from approx_linear.multipliers.options import Options, suggest
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import LEAST_DRUM_K, WideFormula
@@ -111,6 +112,12 @@ def _integer(
     def build(options: Options) -> Multiplier:
         bits, signs = options.bits(), options.signs()
         own = parameters(options, *bits) if parameters else {}
+        is_ones = (
+            kind == FormulaKind.drum and options.choice("complement", "twos", "ones") == "ones"
+        )
+        if is_ones and any(signs):
+            gates = rtl.ones_complement(generators.drum(bits, **own), signs)
+            return Multiplier(ones_complement_drum(bits, signs, own["k"]), options.name, _rtl=gates)
         formula = Formula(kind, bits, signs, **own)
         circuit = (
             WideFormula(kind.name, bits, signs, own)

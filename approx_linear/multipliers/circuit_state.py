@@ -16,6 +16,7 @@ from approx_linear.multipliers import compiled
 from approx_linear.multipliers.circuit import Circuit, ExactFloat
 from approx_linear.multipliers.floats import FloatFormula, Format, MantissaTable
 from approx_linear.multipliers.magnitudes import SignMagnitudeArray
+from approx_linear.multipliers.ones_complement import OnesComplementDrum
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import WideFormula
 
@@ -71,6 +72,11 @@ _KINDS = {
         SignMagnitudeArray,
         lambda array: _write_formula(array.core),
         lambda *state: SignMagnitudeArray(_read_formula(*state)),
+    ),
+    "ones_complement_drum": _Kind(
+        OnesComplementDrum,
+        lambda c: (_write_formula(c.twin)[0] | {"skips_zeros": c.skips_zeros}, {}),
+        lambda fields, _: OnesComplementDrum(_read_formula(fields, {}), fields["skips_zeros"]),
     ),
     "float_formula": _Kind(
         FloatFormula,

@@ -58,8 +58,8 @@ def load(
     or a pair for (activation, weight). The name defaults to the file's.
 
     `key` names the table in a file of several arrays. `format` reads the file as ApproxTrain's
-    table of mantissas, for floats of that format in place of bfloat16. For a C function on floats,
-    it is the format that the operands are rounded to.
+    table of mantissas. For that and for a C function on floats, it is the format that the operands
+    are rounded to first; the default, float32, rounds nothing.
 
     A C or C++ model or a Verilog design may also be a source string, and a design a folder or a
     list of files and folders. `function` names the C function, `top` the top module, and `ports`
@@ -147,6 +147,6 @@ def _from_record(record: TruthTable | Mantissas | CModel) -> Multiplier:
     if isinstance(record, CModel):
         return Multiplier(compiled.register(record), record.name)
     if isinstance(record, Mantissas):
-        return Multiplier.from_mantissa_table(record.entries)
+        return Multiplier.from_mantissa_table(record.entries, approxtrain.FORMAT)
     m = Multiplier.from_table(record.products, record.signs)
     return m.with_gradients(*record.gradients) if record.gradients else m

@@ -49,6 +49,12 @@ class Options:
     def word(self, key: str, default: str) -> str:
         return self._take(key, default)
 
+    def choice(self, key: str, *words: str) -> str:
+        """The first word is the default."""
+        if (word := self._take(key, words[0])) not in words:
+            raise self._refuse(key, " or ".join(words))
+        return word
+
     def bits(self) -> tuple[int, int]:
         match = re.fullmatch(r"(\d+)(?:x(\d+))?", self._take("bits", "8"))
         if match is None:

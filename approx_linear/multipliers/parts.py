@@ -14,7 +14,8 @@ from approx_linear.multipliers.headers import read_header, write_header
 
 COSTS = ("power_mw", "area_um2", "delay_ns")
 
-# Format 2 adds mixed signs. Any other multiplier is written in format 1, which every release reads.
+# Format 2 adds mixed signs and the wide ones' complement DRUM. Any other multiplier is written in
+# format 1, which every release reads.
 _VERSION = 2
 _GRADIENTS = ("gradient_x", "gradient_w")
 
@@ -30,7 +31,8 @@ def write_parts(parts: Parts) -> dict[str, Tensor]:
     fields, tensors = write_circuit(parts.circuit)
     tables = zip(_GRADIENTS, parts.gradients or (), strict=False)
     gradients = {key: table.contiguous() for key, table in tables}
-    version = 1 if parts.circuit.signs[0] == parts.circuit.signs[1] else 2
+    is_mixed = parts.circuit.signs[0] != parts.circuit.signs[1]
+    version = 2 if is_mixed or fields["kind"] == "ones_complement_drum" else 1
     common = {
         "kind": fields["kind"],
         "name": parts.name,

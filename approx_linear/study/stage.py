@@ -67,6 +67,10 @@ class Stage:
             return
         self._convert(arithmetics)
         self.model.eval()
+        for module in self.model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                # Its broadcast of buffers would wait for ranks that score other trials, or none.
+                module.require_forward_param_sync = False
         layers = products(self.model)
         for layer in layers.values():
             layer.freeze()
