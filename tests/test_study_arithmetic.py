@@ -115,15 +115,15 @@ def test_formats_after_a_folder_go_to_each_of_its_circuits(tmp_path):
 def test_a_stored_score_is_of_the_whole_arithmetic(tmp_path):
     def calls(model, given):
         seen = []  # A constant score cannot give a change away.
-        al.sweep(model, given, lambda _: seen.append(0) or 1, store=tmp_path / "scores.jsonl")
+        al.sweep(model, given, lambda _: seen.append(0) or 1, store=tmp_path / "s.jsonl", data="v1")
         return len(seen)
 
     def scaled(scale):
         return al.Arithmetic("drum", input_format=al.Format("int8", scale=scale))
 
     candidates = ["drum", NARROW, scaled(0.1), scaled(0.2)]
-    assert [calls(network(), each) for each in 2 * candidates] == [3] * 4 + [1] * 4
-    assert [calls(quantised(stretch), "drum") for stretch in (1.0, 1.001, 1.0)] == [3, 3, 1]
+    assert [calls(network(), each) for each in 2 * candidates] == [3] * 4 + [2] * 4
+    assert [calls(quantised(stretch), "drum") for stretch in (1.0, 1.001, 1.0)] == [3, 3, 2]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from approx_linear.models.batches import to_device, unwrap
 from approx_linear.models.conversion import convert
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import Snapshot
+from approx_linear.multipliers import Multiplier
 from approx_linear.report.records import EnergyMeasure, Setup
 from approx_linear.study.candidates import Candidate
 
@@ -57,9 +58,21 @@ def fit(
     A multiplier may not take a layer's own formats, and given scales may not match its rows.
     """
     snapshot = Snapshot(unwrap(model))
-    return [
-        c if c.error else _on_trial(snapshot, partial(_fit, model, layers, c)) for c in candidates
-    ]
+    alike: dict[object, Candidate] = {}  # Layers take integer multipliers by widths and signs.
+    fitted = []
+    for candidate in candidates:
+        m = candidate.value
+        kind = (m.bits, m.signs) if isinstance(m, Multiplier) and not m.is_float else None
+        if kind and kind in alike:
+            theirs = alike[kind].arithmetics
+            own = {a: a.replace(multiplier=m) for a in set(theirs.values())}
+            candidate = candidate._replace(arithmetics={n: own[a] for n, a in theirs.items()})
+        elif not candidate.error:
+            candidate = _on_trial(snapshot, partial(_fit, model, layers, candidate))
+        if not candidate.error:
+            alike[kind] = candidate
+        fitted.append(candidate)
+    return fitted
 
 
 def _on_trial(snapshot: Snapshot, work: Callable[[], T]) -> T:
