@@ -201,7 +201,7 @@ def test_sweep_calibrates_chosen_layers_and_writes_its_files(run):
     assert f"{float(row['score']):.4f}" in out
     assert "Heat map" in Path("r.html").read_text(encoding="utf-8")
     assert "Loss" in Path("f.svg").read_text()
-    assert len(Path("s.jsonl").read_text().strip().splitlines()) == 2
+    assert Path("s.jsonl").read_text().count('"score"') == 2 + 1  # The sweep's, and one layer's.
 
 
 def test_json_has_null_for_a_score_that_is_not_finite(run):

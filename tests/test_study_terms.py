@@ -207,3 +207,50 @@ def test_ctrl_c_at_every_line_of_the_guard_lets_it_finish():
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         at, steps[:] = at + 1, []
     assert at > 10
+
+
+class Assorted(nn.Module):
+    """A recurrent layer, a transposed convolution, a bare parameter and a Gram matrix."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.up = nn.LSTM(8, 6, batch_first=True), nn.ConvTranspose1d(4, 3, 3, stride=2)
+        self.mix = nn.Parameter(torch.randn(13, 5))
+
+    def forward(self, x):
+        y = self.up(self.lstm(x)[0]) @ self.mix
+        return y @ y.mT
+
+
+@pytest.mark.parametrize("matmul", [False, True])
+def test_a_study_reaches_the_sites_that_its_example_shows(matmul):
+    model, x = Assorted(), inputs().view(8, 4, 8)
+    expected, before = model(x).detach(), repr(model)
+
+    def evaluate(model):
+        return -(model(x) - expected).norm().item()
+
+    options = {"example": x, "max_drop": 1e3, "budget": 30, "store": False}
+    result = al.search(model, NAMES, evaluate, matmul=matmul, **options)
+    assert repr(model) == before
+    assert result.setup.model_macs - sum(result.setup.macs.values()) == (0 if matmul else 8 * 45)
+    for row in result.sweep.rows[1:]:
+        chosen = {"matmul": row.name} if matmul else {}
+        assert row.score == evaluate(al.convert(Assorted(), row.name, example=x, **chosen).eval())
+    for point in result.points[-3:]:
+        assert point.score == evaluate(al.convert(Assorted(), point.assignment, example=x).eval())
+
+
+def test_an_assignment_needs_no_example_for_the_sites_that_it_leaves_in_float():
+    x = inputs().view(8, 4, 8)
+    result = al.search(Assorted(), NAMES, lambda m: 1, example=x, layers="up", budget=8)
+    assert al.convert(Assorted(), result.best.assignment).up.multiplier.name == "drum:k=3"
+
+
+def test_a_share_that_leaves_an_operator_out_is_an_upper_bound():
+    model = network()
+    model.register_forward_hook(lambda _, __, out: torch.fft.rfft(out))
+    result = al.sweep(model, "drum", lambda m: 1, example=inputs())
+    assert result.setup.uncounted == ("aten::_fft_r2c",)
+    assert "at most 100% of the model's MACs" in str(result)

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layers", action="append", metavar="GLOB", help="the layers to use; may be repeated")
     add("--attention", action="store_true", help="use the products of attention too")
+    add("--matmul", action="store_true", help="and all other products of two activations")
     add("--lower-is-better", action="store_true", help="for a metric such as a loss")
     add("--reference", metavar="MULTIPLIER", help="the circuit whose energy is 1")
     add(
@@ -72,18 +73,22 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         if device is not None:
             model.to(device)
+        example = workload.example()
         if args.calibrate:
+            convert(model, {}, example=example)
             # A layer needs some multiplier to hold ranges. One that has its own keeps its formats.
-            layers, converted = find_scope(model, "*", args.attention).layers, products(model)
+            layers = find_scope(model, "*", args.attention, args.matmul, example).layers
+            converted = products(model)
             convert(model, {name: "exact_int8" for name in layers if name not in converted})
             calibrate(model, workload.batches, max_batches=args.calibrate, distributed=False)
         study = {
             "model": model,
             "multipliers": args.multipliers,
             "evaluate": workload.evaluate(),
-            "example": workload.example(),
+            "example": example,
             "layers": args.layers or "*",
             "attention": args.attention,
+            "matmul": args.matmul,
             "higher_is_better": not args.lower_is_better,
             "reference": args.reference,
             "mapping": args.mapping,
@@ -128,4 +133,5 @@ def describe(setup: Setup) -> dict[str, Any]:
         "macs": setup.macs,
         "model_macs": setup.model_macs,
         "mac_share": setup.mac_share(),
+        "uncounted": setup.uncounted,
     }

@@ -37,6 +37,8 @@ class Setup:
     """Those of the whole model in the same pass, whether they got multipliers or not."""
     weightless: frozenset[str] = frozenset()
     """The products of two activations."""
+    uncounted: tuple[str, ...] = ()
+    """Operators that may multiply, and are missing from `model_macs`."""
 
     def mac_share(self, layer: str | None = None) -> float | None:
         """The share of the model's MACs that `layers` hold, or one of them. None if not known."""

@@ -22,7 +22,7 @@ def covered(setup: Setup) -> str:
     if not setup.model_macs:
         return f"an {UNKNOWN} share of the model's MACs (pass example=)"
     share = 1000 * sum(setup.macs.values()) // setup.model_macs
-    return f"{share / 10:g}% of the model's MACs"
+    return f"{'at most ' * bool(setup.uncounted)}{share / 10:g}% of the model's MACs"
 
 
 def joined(formats: Iterable[str]) -> str:

@@ -56,7 +56,7 @@ def warn_of_lossy_baselines(sweep: SweepRecord) -> None:
                 f"{row.name} multiplies exactly, yet scores {row.score:.4g} against the float "
                 f"model's {sweep.setup.float_score:.4g}, so the formats {row.formats} lose that "
                 f"much under any multiplier; {', or '.join(_remedies(row))}",
-                stacklevel=_users_level(),
+                stacklevel=users_level(),
             )
 
 
@@ -75,7 +75,7 @@ def _remedies(row: SweepRow) -> list[str]:
     return [*remedies, "widen the formats", "leave the layers that lose most out of layers="]
 
 
-def _users_level() -> int:
+def users_level() -> int:
     """The caller's `stacklevel` for the first frame outside this package."""
     modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
     return next((i for i, name in enumerate(modules) if not name.startswith("approx_linear")), 1)

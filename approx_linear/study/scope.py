@@ -31,6 +31,7 @@ class Scope(NamedTuple):
     weightless: frozenset[str]
     macs: dict[str, int]
     model_macs: int | None
+    uncounted: tuple[str, ...] = ()
 
     def setup(self, energy: EnergyMeasure, float_score: float, higher_is_better: bool) -> Setup:
         return Setup(
@@ -42,12 +43,14 @@ class Scope(NamedTuple):
 
 
 def find_scope(
-    model: nn.Module, layers: str | Iterable[str], attention: bool, example: Any = None
+    model: nn.Module, layers: str | Iterable[str], attention: bool, matmul: bool, example: Any
 ) -> Scope:
     """`example` is the model's input, a tuple of its arguments or a dict of its keywords."""
+    if matmul and example is None:
+        raise ValueError("matmul is True, but only a run shows those products; pass example=")
     globs = [layers] if isinstance(layers, str) else list(layers)
-    example = None if example is None else to_device(example, model)
-    return _on_trial(Snapshot(unwrap(model)), partial(_survey, model, globs, attention, example))
+    survey = partial(_survey, model, globs, attention, matmul, example)
+    return _on_trial(Snapshot(unwrap(model)), survey)
 
 
 def fit(
@@ -85,12 +88,19 @@ def _on_trial(snapshot: Snapshot, work: Callable[[], T]) -> T:
     return uninterrupted(run)
 
 
-def _survey(model: nn.Module, globs: list[str], attention: bool, example: Any) -> Scope:
+def _survey(
+    model: nn.Module, globs: list[str], attention: bool, matmul: bool, example: Any
+) -> Scope:
     """A conversion gives globs the meaning, errors and warnings that `convert` gives them."""
     marker = Arithmetic("exact_int8")
     convert(model, None)
     if product_names(model):
-        convert(model, dict.fromkeys(globs, marker), attention=marker if attention else {})
+        convert(
+            model,
+            dict.fromkeys(globs, marker),
+            attention=marker if attention else {},
+            matmul=marker if matmul else {},
+        )
     converted = products(model)
     chosen = [n for n in product_names(model) if n in converted]
     chosen = [n for n in chosen if converted[n].multiplier == marker.multiplier]
@@ -105,15 +115,17 @@ def _survey(model: nn.Module, globs: list[str], attention: bool, example: Any) -
 
     for name in chosen:
         converted[name].configure(multiplier=Arithmetic("exact"))
+    example = to_device(example, model)
     if isinstance(example, Mapping):
-        rows = coverage(model, **example).rows
+        counted = coverage(model, **example)
     else:
-        rows = coverage(model, *(example if type(example) in (tuple, list) else [example])).rows
+        counted = coverage(model, *(example if type(example) in (tuple, list) else [example]))
     macs = dict.fromkeys(chosen, 0)
-    for row in rows:
+    for row in counted.rows:
         if row.name in macs:
             macs[row.name] += row.macs
-    return Scope(tuple(chosen), weightless, macs, sum(row.macs for row in rows))
+    total = counted.approximate_macs + counted.exact_macs
+    return Scope(tuple(chosen), weightless, macs, total, counted.uncounted)
 
 
 def _fit(model: nn.Module, layers: Sequence[str], candidate: Candidate) -> Candidate:

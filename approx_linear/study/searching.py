@@ -12,7 +12,7 @@ from torch import nn
 from approx_linear.arithmetic import ArithmeticLike, resolve
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import Point, Setup
-from approx_linear.study.baselines import FLOAT, baselines_for
+from approx_linear.study.baselines import FLOAT, baselines_for, users_level
 from approx_linear.study.candidates import Candidate, Multipliers, gather, named_apart, usable
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
@@ -37,6 +37,7 @@ def search(
     confirm: Evaluate | None = None,
     layers: str | Iterable[str] = "*",
     attention: bool = False,
+    matmul: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
@@ -59,29 +60,20 @@ def search(
     """
     _check(example, max_drop, budget, seed, confirm)
     settings = Settings("search", evaluate, store, data, progress, distributed)
-    candidates = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
-    scope = find_scope(model, layers, attention, example)
-    names = scope.layers
-    candidates = fit(model, names, candidates)
-    energy = _energy_for(candidates, reference)
-    if not any(scope.macs.values()):
-        raise ValueError(f"the example reaches none of the layers {names}; pass one that does")
-    baselines = baselines_for(model, names, candidates)
-    taken = [entry.name for entry in (*baselines, *candidates)]
-    offered = {*taken, *(m.name for m in circuits([*baselines, *candidates]))}
-    if energy.reference is not None and energy.reference.name not in offered:
-        unit = Candidate.of(energy.reference if reference is None else resolve(reference))
-        baselines += named_apart(usable(fit(model, names, [unit])), taken)
-    options = _options(baselines, candidates, energy)
-    key = ArithmeticKeys()
-    least = 1 + len({key(c.arithmetics) for c in usable([*baselines, *candidates])})
-    if budget < least:
-        raise ValueError(
-            f"budget is {budget}, and the baselines and uniform assignments alone take {least} "
-            "evaluations; raise it, or pass fewer multipliers"
-        )
+    given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 
     def run(stage: Stage) -> Search:
+        scope = find_scope(model, layers, attention, matmul, example)
+        candidates = fit(model, scope.layers, given)
+        energy = _energy_for(candidates, reference)
+        if not any(scope.macs.values()):
+            raise ValueError(
+                f"the example reaches none of the layers {scope.layers}; pass one that does"
+            )
+        baselines = _baselines(model, scope.layers, candidates, energy, reference)
+        options = _options(baselines, candidates, energy)
+        least = _least_budget([*baselines, *candidates], budget)
+
         scorer = Scorer(stage, settings)
         setup = scope.setup(energy, scorer.float_score, higher_is_better)
         sweep = run_sweep(scorer, setup, baselines, candidates)
@@ -104,7 +96,7 @@ def search(
         on_front = tuple(points[index] for index in front)
         return Search(setup, max_drop, best, on_front, tuple(points), sweep, sensitivity, spent)
 
-    result = staged(model, run)
+    result = staged(model, example, run)
     if result.best is None:
         where = "" if confirm is None else " under both evaluate and confirm"
         warnings.warn(
@@ -137,6 +129,34 @@ def _energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | Non
     return energy
 
 
+def _baselines(
+    model: nn.Module,
+    names: Sequence[str],
+    candidates: Sequence[Candidate],
+    energy: Energy,
+    reference: ArithmeticLike | None,
+) -> list[Candidate]:
+    """Those of a sweep, and the reference circuit, which a layer may fall back on."""
+    baselines = baselines_for(model, names, candidates)
+    taken = [entry.name for entry in (*baselines, *candidates)]
+    offered = {*taken, *(m.name for m in circuits([*baselines, *candidates]))}
+    if energy.reference is not None and energy.reference.name not in offered:
+        unit = Candidate.of(energy.reference if reference is None else resolve(reference))
+        baselines += named_apart(usable(fit(model, names, [unit])), taken)
+    return baselines
+
+
+def _least_budget(uniform: Sequence[Candidate], budget: int) -> int:
+    key = ArithmeticKeys()
+    least = 1 + len({key(c.arithmetics) for c in usable(uniform)})
+    if budget < least:
+        raise ValueError(
+            f"budget is {budget}, and the baselines and uniform assignments alone take {least} "
+            "evaluations; raise it, or pass fewer multipliers"
+        )
+    return least
+
+
 def _options(
     baselines: Sequence[Candidate], candidates: Sequence[Candidate], energy: Energy
 ) -> list[Candidate]:
@@ -151,7 +171,7 @@ def _options(
         warnings.warn(
             f"the search leaves out {', '.join(unknown)}: not usable, or of unknown energy by the "
             f"measure '{energy.label}'",
-            stacklevel=3,
+            stacklevel=users_level(),
         )
     known = [c for c in (*baselines, *candidates) if energy.of(c.value) is not None]
     options: dict[str, Candidate] = {}

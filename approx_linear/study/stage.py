@@ -4,7 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable, Mapping
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -23,15 +23,31 @@ from approx_linear.study.keys import model_key
 T = TypeVar("T")
 
 
-def staged(model: nn.Module, work: Callable[["Stage"], T]) -> T:
-    """Whatever `work` does to the model is undone when it ends, also by an error or by Ctrl-C."""
-    snapshot, had_gradients = Snapshot(model, parameters=True), torch.is_grad_enabled()
+def staged(model: nn.Module, example: Any, work: Callable[["Stage"], T]) -> T:
+    """Whatever `work` does to the model is undone when it ends, also by an error or by Ctrl-C.
+
+    Meanwhile the model has the sites that the example shows, if there is one.
+    """
+    known, had_gradients = set(product_names(model)), torch.is_grad_enabled()
+    snapshots = [Snapshot(model)]
+
+    def find_sites() -> None:
+        with warnings.catch_warnings():  # Finding the study's scope will give these.
+            warnings.simplefilter("ignore")
+            convert(model, {}, example=example)
+
+    def run() -> T:
+        if example is not None:
+            uninterrupted(find_sites)
+        snapshots.append(Snapshot(model, parameters=True))
+        return work(Stage(model, snapshots[-1], known))
 
     def restore() -> None:
         torch.set_grad_enabled(had_gradients)
-        snapshot.restore()
+        for snapshot in reversed(snapshots):
+            snapshot.restore()
 
-    return finishing(lambda: work(Stage(model, snapshot)), restore)
+    return finishing(run, restore)
 
 
 class Stage:
@@ -41,9 +57,11 @@ class Stage:
     nothing else has touched the model, only the layers whose arithmetic differs are changed.
     """
 
-    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
+    def __init__(self, model: nn.Module, snapshot: Snapshot, known: set[str]) -> None:
         self.model, self._snapshot = model, snapshot
         self.names = product_names(model)
+        self.known = known
+        """Those of the names that need no example."""
         self._in_float = dict.fromkeys(products(model).keys() & self.names)
         self._switches: dict[str, _Switch] = {}
         self._imprint: _Imprint | None = None

@@ -28,6 +28,7 @@ def sweep(
     example: Any = None,
     layers: str | Iterable[str] = "*",
     attention: bool = False,
+    matmul: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
@@ -45,10 +46,12 @@ def sweep(
     `evaluate(model)` returns a score; it is called in eval mode, without gradients. The model keeps
     its calibrated ranges throughout, and is left as it was found.
 
-    `layers` are globs for the layers to use, and `attention` adds the products of attention. An
-    `example` input gives the result each layer's MACs, and their share of the model's. Energy is
-    relative to `reference`, by default an exact circuit among the multipliers. An unsigned circuit
-    runs with zero points, as "sign_magnitude", or with `mapping="both"` once in each way.
+    `layers` are globs for the layers to use. `attention` adds the products of attention, and
+    `matmul` all others of two activations. An `example` input shows the products in the model's own
+    code, and gives the result each layer's MACs and their share of the model's.
+
+    Energy is relative to `reference`, by default an exact circuit among the multipliers. `mapping`
+    runs an unsigned circuit with a "zero_point", as "sign_magnitude", or in "both" ways.
 
     Each score goes at once to `store`: a file, True for the cache, or False for nowhere. A study
     that was interrupted resumes from there. The scores of a finished one are used again only if
@@ -57,20 +60,20 @@ def sweep(
     Under torch.distributed, all ranks must call it. They share the work, and all get the result.
     """
     settings = Settings("sweep", evaluate, store, data, progress, distributed)
-    candidates = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
-    scope = find_scope(model, layers, attention, example)
-    candidates = fit(model, scope.layers, candidates)
-    energy = energy_for(candidates, reference)
-    baselines = baselines_for(model, scope.layers, candidates)
+    given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 
     def run(stage: Stage) -> Sweep:
+        scope = find_scope(model, layers, attention, matmul, example)
+        candidates = fit(model, scope.layers, given)
+        energy = energy_for(candidates, reference)
+        baselines = baselines_for(model, scope.layers, candidates)
         scorer = Scorer(stage, settings)
         setup = scope.setup(energy, scorer.float_score, higher_is_better)
         result = run_sweep(scorer, setup, baselines, candidates)
         scorer.finish()
         return result
 
-    return staged(model, run)
+    return staged(model, example, run)
 
 
 def sensitivity(
@@ -81,6 +84,7 @@ def sensitivity(
     example: Any = None,
     layers: str | Iterable[str] = "*",
     attention: bool = False,
+    matmul: bool = False,
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
@@ -94,19 +98,19 @@ def sensitivity(
     The arguments are those of `sweep`.
     """
     settings = Settings("sensitivity", evaluate, store, data, progress, distributed)
-    candidates = mapped(gather(multipliers), mapping, [])
-    scope = find_scope(model, layers, attention, example)
-    candidates = fit(model, scope.layers, candidates)
-    energy = energy_for(candidates, reference)
+    given = mapped(gather(multipliers), mapping, [])
 
     def run(stage: Stage) -> Sensitivity:
+        scope = find_scope(model, layers, attention, matmul, example)
+        candidates = fit(model, scope.layers, given)
+        energy = energy_for(candidates, reference)
         scorer = Scorer(stage, settings)
         setup = scope.setup(energy, scorer.float_score, higher_is_better)
         result = run_sensitivity(scorer, setup, candidates, [(name,) for name in scope.layers])
         scorer.finish()
         return result
 
-    return staged(model, run)
+    return staged(model, example, run)
 
 
 def circuits(candidates: Iterable[Candidate]) -> list[Multiplier]:
