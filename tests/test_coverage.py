@@ -5,11 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
-from toy_models import STYLES, Mixer, cnn, images, mixed, tokens
+from toy_models import STYLES, Mixer, cnn, images, tokens
 
 import approx_linear as al
-from approx_linear.analysis.coverage import product_macs
-from approx_linear.models.sites import product_names, products
 
 ROWS = 2 * 5  # Of `tokens`, which has 8 features.
 ENCODER = ROWS * (4 * 8 * 8 + 2 * 5 * 8 + 2 * 8 * 16)
@@ -77,16 +75,6 @@ def test_it_changes_nothing():
     assert [module for module in model.modules() if not module.training] == [model.fc]
     assert model.fc.frozen
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-
-
-def test_macs_by_product_need_no_conversion():
-    model = mixed()
-    macs = product_macs(model, tokens())
-    assert not products(model)
-    assert list(macs) == product_names(model)
-    assert macs["2.self_attn.qk"] == ROWS * 5 * 8
-    assert sum(macs.values()) == al.coverage(model, tokens()).exact_macs
-    assert product_macs(al.convert(model, "drum"), tokens()) == macs
 
 
 def test_a_model_on_the_meta_device_is_counted_without_kernels():

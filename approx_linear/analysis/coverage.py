@@ -12,16 +12,14 @@ from torch import jit, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
-from approx_linear.arithmetic import Arithmetic
 from approx_linear.formats.names import printable
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
-from approx_linear.models.conversion import convert
 from approx_linear.models.parents import keep_unfused
 from approx_linear.models.rules import FORMULAS
-from approx_linear.models.sites import product_names, products
+from approx_linear.models.sites import products
 from approx_linear.models.snapshot import evaluating, restored
-from approx_linear.models.surgery import EXACT, is_approximate
+from approx_linear.models.surgery import is_approximate
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 
@@ -107,17 +105,6 @@ def coverage(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Coverage:
         totals[key] = totals.get(key, 0) + row.macs
     rows = tuple(replace(row, macs=macs) for row, macs in totals.items())
     return Coverage(rows, tuple(counter.uncounted))
-
-
-def product_macs(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str, int]:
-    """The MACs of one forward pass for each of `product_names`, converted or not."""
-    macs = dict.fromkeys(product_names(model), 0)
-    with restored(model):
-        convert(model, dict.fromkeys(macs, Arithmetic(EXACT)))
-        for row in coverage(model, *inputs, **keywords).rows:
-            if row.name in macs:
-                macs[row.name] += row.macs
-    return macs
 
 
 class _Counter(TorchDispatchMode):

@@ -8,6 +8,7 @@ from approx_linear.formats.records import CModel
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.wide import WideFormula
+from approx_linear.toolchain import cc
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT
 from approx_linear.toolchain.function import Function
 
@@ -31,7 +32,7 @@ class SignMagnitudeArray(CompiledInteger):
             raise ValueError("the description of a stored array is damaged; save it again")
         self.core = core
         source = f"static inline long al_model(int x, int w) {{ return {_kept_products(core)}; }}\n"
-        function = Function("a sign-magnitude array", DEFAULT_TIMEOUT, source, source, False)
+        function = Function("a sign-magnitude array", DEFAULT_TIMEOUT, source, source, False, cc.C)
         largest = 1 << (sum(core.bits) - 2)
         model = CModel("array", function, "al_model(x, w)", core.bits, core.signs, largest)
         super().__init__(model, ("sign_magnitude",))

@@ -9,6 +9,7 @@ from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import WideFormula
+from approx_linear.toolchain import cc
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT
 from approx_linear.toolchain.function import Function
 
@@ -42,7 +43,7 @@ class OnesComplementDrum(CompiledInteger):
             raise ValueError("the description of a stored DRUM is damaged; save it again")
         self.twin, self.skips_zeros = twin, skips_zeros
         source = _SOURCE.format(k=int(twin.parameters["k"]))
-        function = Function("a ones' complement DRUM", DEFAULT_TIMEOUT, source, source, False)
+        function = Function("a ones' complement DRUM", DEFAULT_TIMEOUT, source, source, False, cc.C)
         largest = 1 << (sum(twin.bits) - sum(twin.signs))
         model = CModel("drum", function, "al_model(x, w)", twin.bits, twin.signs, largest)
         super().__init__(model, ("skip_zeros",) if skips_zeros else ())

@@ -78,9 +78,8 @@ class Scorer:
         self._ledger = Ledger(path, context, self._ranks) if store else None
 
     def assignment(self, values: Mapping[str, Arithmetic | Multiplier | None]) -> Assignment:
-        """The values, and None for every other product that `convert` knows with no example."""
-        names = [name for name in self._stage.names if name in values or name in self._stage.known]
-        return Assignment({name: values.get(name) for name in names})
+        """The values, and None for every other product."""
+        return Assignment({name: values.get(name) for name in self._stage.names})
 
     def scores(self, trials: Sequence[Trial], label: str = "") -> list[float]:
         """Under torch.distributed, all ranks must ask for the same trials.

@@ -28,8 +28,7 @@ def staged(model: nn.Module, example: Any, work: Callable[["Stage"], T]) -> T:
 
     Meanwhile the model has the sites that the example shows, if there is one.
     """
-    known, had_gradients = set(product_names(model)), torch.is_grad_enabled()
-    snapshots = [Snapshot(model)]
+    snapshots, had_gradients = [Snapshot(model)], torch.is_grad_enabled()
 
     def find_sites() -> None:
         with warnings.catch_warnings():  # Finding the study's scope will give these.
@@ -40,7 +39,7 @@ def staged(model: nn.Module, example: Any, work: Callable[["Stage"], T]) -> T:
         if example is not None:
             uninterrupted(find_sites)
         snapshots.append(Snapshot(model, parameters=True))
-        return work(Stage(model, snapshots[-1], known))
+        return work(Stage(model, snapshots[-1]))
 
     def restore() -> None:
         torch.set_grad_enabled(had_gradients)
@@ -57,11 +56,9 @@ class Stage:
     nothing else has touched the model, only the layers whose arithmetic differs are changed.
     """
 
-    def __init__(self, model: nn.Module, snapshot: Snapshot, known: set[str]) -> None:
+    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
         self.model, self._snapshot = model, snapshot
         self.names = product_names(model)
-        self.known = known
-        """Those of the names that need no example."""
         self._in_float = dict.fromkeys(products(model).keys() & self.names)
         self._switches: dict[str, _Switch] = {}
         self._imprint: _Imprint | None = None
