@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from approx_linear.arithmetic import Accumulator, Format, Operand
 from approx_linear.arithmetic.activation import IDENTITY, Activation
@@ -53,7 +53,9 @@ def bind(
     kernel: int = 0,
     accumulator: Accumulator | None = None,
 ) -> Bound:
-    device = x.values.device
+    device, circuit = x.values.device, multiplier._circuit
+    if not is_compiling() and circuit.products_before_proof and x.values.is_cpu:
+        circuit.count_products(x.values.numel() * _products_per_value(x.values, w.values))
     adder = native_accumulator(accumulator, multiplier, device)
     return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, device), kernel, *adder))
 
