@@ -3,10 +3,13 @@
 import copy
 import json
 import pickle
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
@@ -381,6 +384,34 @@ def test_a_checkpoint_lists_its_sites(build, x):
     assert al.convert(model, None).state_dict().keys() == build().state_dict().keys()
 
 
+def stored_model():
+    """The model behind sites_v2.safetensors."""
+    return nn.Sequential(Tied(), nn.Linear(9, 8), Gram()).eval()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 describes places otherwise")
+def test_format_2_still_loads():
+    state = load_file(Path(__file__).parent / "data" / "sites_v2.safetensors")
+    expected, model = state.pop("output"), al.convert(stored_model(), ZERO)
+    model.load_state_dict(state)
+    assert al.coverage(model, ids()).exact_macs == 0
+    torch.testing.assert_close(model(ids()), expected)
+
+
+def test_calibration_sees_into_compiled_parts():
+    model = al.convert(nn.Sequential(Twice()), {}, attention=FIRST)
+    model[0].compile(backend="eager")
+    assert len(products(calibrate(model, tokens()))) == 6
+
+
+def test_a_call_that_the_example_missed_warns():
+    model = Borrower(lambda m, x: x @ x.mT)
+    al.convert(model, {"matmul_0": FIRST}, example=tokens())
+    model.use = lambda m, x: x.mT @ x.relu()
+    with pytest.warns(UserWarning, match="unknown role.*example="):
+        model(tokens())
+
+
 def test_a_part_of_a_checkpoint_loads_alone_and_damage_is_named():
     source = calibrate(al.convert(nn.Sequential(Twice()), {}, attention=FIRST), tokens())
     model = al.convert(nn.Sequential(Twice()), {}, attention=ZERO).eval()
@@ -406,7 +437,7 @@ def test_sites_outlive_edits_around_them():
     def build(source):
         scope = {"nn": nn}
         exec(source, scope)
-        return al.convert(scope["Edited"](), {}, matmul=FIRST)
+        return al.convert(scope["Edited"](), {}, matmul=FIRST).eval()
 
     source = calibrate(build(SOURCE.format("pass")), tokens())
     assert product_names(source) == ["matmul_0", "matmul_1", "matmul_2"]
@@ -470,7 +501,7 @@ def test_a_registered_module_is_converted():
         al.register(model)
 
 
-def test_studies_and_recovery_reach_observed_sites(tmp_path):
+def test_studies_and_recovery_reach_observed_sites():
     model = al.convert(Tied(), "truncated:columns=5", example=ids())
     al.recover(model, [ids()], progress=False)
     assert model.mix_product.adjustment.offset.shape == (8,)

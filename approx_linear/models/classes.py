@@ -31,7 +31,7 @@ class _RoutedAttribute:
         self.module, self.__wrapped__ = module, forward
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        routes = self.module._recipe.routes  # type: ignore[union-attr]
+        routes: Any = recipe_of(self.module).routes
         return run_routed(self.__wrapped__, self.module, routes, arguments, keywords)
 
 

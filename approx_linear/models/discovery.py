@@ -1,5 +1,6 @@
 """Finds a model's sites by watching it run."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,13 +19,14 @@ from approx_linear.models.listing import (
     experts_call,
     listing_of,
     weight_call,
+    weight_key,
 )
 from approx_linear.models.origins import LAYER, Origins, Source
 from approx_linear.models.places import current_place
 from approx_linear.models.redirect import Redirector, by_activations
 from approx_linear.models.roles import Roles
 from approx_linear.models.rules import GroupedProduct, MatrixProduct, learn_operators
-from approx_linear.models.sites import attention_keys, can_be_routed, takes_children, weight_key
+from approx_linear.models.sites import attention_keys, can_be_routed, takes_children
 from approx_linear.models.source import calls
 from approx_linear.models.twins import has_own_forward, registration_of
 from approx_linear.nn import ApproxMatmul, ApproxModule
@@ -75,6 +77,8 @@ class Discovery(Redirector):
         modes = torch._C._len_torch_function_stack()
         with ExitStack() as stack:
             stack.callback(_pop_modes, modes)
+            if "torch._dynamo" in sys.modules:  # A part of the model may have been compiled.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in _watched(self._model):
                 stack.enter_context(module.register_forward_pre_hook(self._enter))
                 leave = module.register_forward_hook(self._leave, prepend=True, always_call=True)
@@ -135,7 +139,7 @@ class Discovery(Redirector):
     def settle(self) -> dict[ApproxModule, tuple[nn.Module, str]]:
         """Adds the calls to their modules' listings. Returns the site of each stand-in."""
         entries = {call.owner: dict(listing_of(call.owner).calls) for call in self.calls.values()}
-        sites = {}
+        sites: dict[ApproxModule, tuple[nn.Module, str]] = {}
         # A layer's own forward has the first claim to it.
         for (owner, name), call in sorted(self.calls.items(), key=lambda c: not c[1].is_the_owners):
             entry = entries[owner].get(name) or self._entry(call, entries[owner])

@@ -54,6 +54,11 @@ def weight_call(name: str, place: str = "") -> str:
     return f"{name} in {place}"
 
 
+def weight_key(name: str) -> str:
+    """The child that takes the first product of a parameter."""
+    return f"{name}_product"
+
+
 def experts_call(name: str) -> str:
     """The experts are the same sites in every call, since libraries choose among several."""
     return f"experts of {name}"

@@ -17,9 +17,10 @@ from approx_linear.nn import ApproxModule
 # Pruning, spectral_norm and weight_norm compute an attribute from parameters with these suffixes.
 _SUFFIXES = ("_orig", "_g", "_v")
 _aten = torch.ops.aten
+_tensor: Any = Tensor
 # Dynamo reports the properties as operators.
-_TRANSPOSES = frozenset({Tensor.mT.__get__, Tensor.T.__get__, _aten.mT, _aten.numpy_T})
-_TRANSPOSES |= {Tensor.t, torch.t}
+_BATCH_TRANSPOSES = frozenset({_tensor.mT.__get__, _aten.mT})
+_TRANSPOSES = _BATCH_TRANSPOSES | {_tensor.T.__get__, _aten.numpy_T, Tensor.t, torch.t}
 _SWAPS = frozenset({Tensor.transpose, torch.transpose, Tensor.swapaxes, torch.swapaxes})
 _PERMUTES = frozenset({Tensor.permute, torch.permute})
 _JOINS = frozenset({torch.cat, torch.concat, torch.concatenate})
@@ -203,4 +204,4 @@ def _transposes(func: Any, args: Sequence[Any], dims: int) -> bool:
     if func in _PERMUTES and len(args) > 1:
         order = args[1] if isinstance(args[1], tuple | list) else args[1:]
         return [axis % dims for axis in order] == [*range(dims - 2), dims - 1, dims - 2]
-    return func in _TRANSPOSES and (dims == 2 or func in (Tensor.mT.__get__, _aten.mT))
+    return func in _TRANSPOSES and (dims == 2 or func in _BATCH_TRANSPOSES)

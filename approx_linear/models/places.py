@@ -120,8 +120,9 @@ def _expressions(code: CodeType) -> dict[Span | None, str]:
         span, value = _span(instruction), instruction.argval
         if span is not None and instruction.opname.startswith(("CALL", "BINARY_OP")):
             calls.add(span)
-        elif span is not None and instruction.opname.startswith("LOAD") and isinstance(value, str):
-            names.append((span, value))
+        elif span is not None and instruction.opname.startswith("LOAD"):
+            loaded = value if "FAST_LOAD" in instruction.opname.replace("_BORROW", "") else [value]
+            names += [(span, name) for name in loaded if isinstance(name, str)]
     names.sort()
     found: dict[Span | None, str] = {}
     counts: Counter[int] = Counter()

@@ -163,7 +163,8 @@ class Redirector(Interceptor):
         self, product: Any, source: Source, origin: Origin, place: str, is_first: bool
     ) -> Tensor | None:
         if isinstance(product, MatrixProduct):
-            weight, axis = product[0 if is_first else 1], product.free_axes[0 if is_first else 1]
+            weight = product.first if is_first else product.second
+            axis = product.free_axes[0 if is_first else 1]
             by = self._multiplier(weight, axis, source, origin, place)
             return None if by is None else product.compute(swapped(by) if is_first else by)
         if isinstance(product, GroupedProduct):

@@ -19,13 +19,14 @@ from approx_linear.models.listing import (
     experts_call,
     listing_of,
     weight_call,
+    weight_key,
 )
 from approx_linear.models.origins import LAYER, Origins, Source
 from approx_linear.models.places import current_place
 from approx_linear.models.redirect import Redirector, by_activations
 from approx_linear.models.roles import Roles
 from approx_linear.models.rules import MatrixProduct
-from approx_linear.nn import ApproxModule
+from approx_linear.nn import ApproxMatmul, ApproxModule
 from approx_linear.nn.intercept import current_interceptor, unintercepted
 
 WARNED = "_approx_warned"
@@ -71,12 +72,14 @@ class Router(Redirector):
             return child_at(owner, entry.keys[0])
         if source.rank == LAYER:
             return owner if isinstance(owner, ApproxModule) else None
-        return self._miss_weight(source)
+        self._miss_weight(source)
+        return None
 
     def expert_sites(self, source: Source) -> Sequence[Any] | None:
         entry = listing_of(source.owner).calls.get(experts_call(source.name))
         if entry is None:
-            return self._miss_weight(source)
+            self._miss_weight(source)
+            return None
         sites = [child_at(source.owner, key) for key in entry.keys]
         return None if sites[0] is None else sites
 
@@ -99,8 +102,13 @@ class Router(Redirector):
         out = self._attend(product, place) if isinstance(product, MatrixProduct) else None
         if out is not None:
             return out
-        is_layer = isinstance(self.module, ApproxModule)
-        if self._routes.products or is_layer or Kind.MATMUL.value in awaited(self.module):
+        children = self.module._modules.values()
+        if (
+            isinstance(self.module, ApproxModule)
+            or Kind.MATMUL.value in awaited(self.module)
+            or self._routes.products
+            or (self._calls and any(isinstance(child, ApproxMatmul) for child in children))
+        ):
             self.warn(place, f"has a product of unknown role, which stays exact; {_REMEDY}")
         return call()
 
@@ -149,8 +157,9 @@ class Router(Redirector):
             self._presumed.append(place)
         return out
 
-    def _miss_weight(self, source: Source) -> Any:
-        if Kind.LAYER.value in awaited(source.owner):
+    def _miss_weight(self, source: Source) -> None:
+        has_site = weight_key(source.name) in source.owner._modules
+        if has_site or Kind.LAYER.value in awaited(source.owner):
             weight = f"{type(source.owner).__name__}.{source.name}"
             self.warn("", f"multiplies by {weight} at no known site, and stays exact; {_REMEDY}")
 

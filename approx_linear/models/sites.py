@@ -10,7 +10,7 @@ from torch import fx, jit, nn
 
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
-from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call
+from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call, weight_key
 from approx_linear.models.source import Calls, calls
 from approx_linear.models.twins import product_keys, registration_of, twin_of
 from approx_linear.nn import ApproxModule
@@ -188,7 +188,8 @@ def _unseen(module: nn.Module, own: Calls, is_lent: bool) -> dict[Kind, bool]:
     multiplies = (own.weighted or own.matmul) and not has_run
     found = {}
     names = [name for name, p in module._parameters.items() if p is not None]
-    names += list(module._modules.get("parametrizations") or ())
+    if (parametrised := module._modules.get("parametrizations")) is not None:
+        names += parametrised._modules
     if is_layer:
         names = [name for name in names if not name.startswith(("weight", "bias"))]
     if names and (own.matmul or own.weighted or has_matrices(module)):
@@ -210,10 +211,6 @@ def attention_keys(module: nn.Module) -> tuple[str, ...]:
     if routes is not None and routes.products:
         return routes.products
     return tuple(f"approx_{key}" if hasattr(module, key) else key for key in ("qk", "pv"))
-
-
-def weight_key(parameter: str) -> str:
-    return f"{parameter}_product"
 
 
 def can_be_routed(module: nn.Module) -> bool:

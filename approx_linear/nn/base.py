@@ -174,6 +174,10 @@ class ApproxModule(Configurable, nn.Module):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`F.linear` of `_arrange(weight)`, as this layer's product."""
+        if (mode := current_interceptor()) is not None:  # It would see each look at a shape.
+            out = unintercepted(self._linear, input, weight, bias)
+            mode.carry(input, out)
+            return out
         return self._contract(arrange_linear(input, self._arrange(weight), bias), weight)
 
     def _conv(self, axes: int, input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:

@@ -95,6 +95,6 @@ def convolve(
 def _has_the_layout_of(one: Tensor, other: Tensor) -> bool:
     is_alike = one.shape == other.shape and one.stride() == other.stride()
     # Dynamo does not trace the offset, which a view of the whole parameter shares with it anyway.
-    return is_alike and (
+    return is_alike and bool(
         torch.compiler.is_dynamo_compiling() or one.storage_offset() == other.storage_offset()
     )
