@@ -83,6 +83,12 @@ def multiscale_transformer():
     return mvit.MultiScaleVit(config, 32, num_classes=16), {"x": torch.randn(2, 3, 32, 32)}
 
 
+def normaliser_free_net():
+    nfnet = pytest.importorskip("timm.models.nfnet")
+    config = nfnet.NfCfg(depths=(1,), channels=(32,), stem_chs=16, same_padding=True)
+    return nfnet.NormFreeNet(config, num_classes=0), {"x": torch.randn(2, 3, 32, 32)}
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -124,7 +130,7 @@ ARCHITECTURES = {
     "LSTM": lambda: (WordModel(), {"ids": torch.randint(50, (2, 12))}),
     "Sequencer": partial(timm, "sequencer2d_s", **ONE_STAGE),
     "ConvNeXt": partial(timm, "test_convnext"),
-    "NFNet": partial(timm, "test_nfnet"),
+    "NFNet": normaliser_free_net,
     "MViTv2": multiscale_transformer,
     "BEiT": partial(timm, "beit_base_patch16_224", embed_dim=24, init_values=1.0, **ONE_BLOCK),
     "CaiT": partial(timm, "cait_xxs24_224", embed_dim=16, init_values=1.0, **ONE_BLOCK),

@@ -364,7 +364,35 @@ def test_each_expert_has_its_own_range(style, device):
         assert torch.equal(compiled(model)(x), expected)
 
 
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 4)
+        self.down, self.up = nn.Parameter(torch.randn(2, 8)), nn.Parameter(torch.randn(4, 2))
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias) + x @ self.down.T @ self.up.T
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.step = nn.Parameter(torch.randn(1, 8)), nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x):
+        state = self.start.expand(2, 8)
+        for token in x.unbind(1):
+            state = (state @ self.step + token).tanh()
+        return state
+
+
+def test_a_learnt_initial_state_is_an_activation():
+    report = al.coverage(al.convert(Recurrence(), FIRST, example=tokens()), tokens())
+    assert [(row.name, row.macs) for row in report.rows] == [("step_product", 5 * 2 * 8 * 8)]
+
+
 MODELS = {
+    "layer": (Adapted, tokens()),
+    "layer inside": (lambda: nn.Sequential(Adapted()), tokens()),
     "weights": (Tied, ids()),
     "experts": (lambda: Experts("batched"), tokens().flatten(0, 1)[:6]),
     "attention": (lambda: nn.Sequential(Rotary(), Twice()), tokens()),
@@ -501,8 +529,10 @@ def test_a_registered_module_is_converted():
         al.register(model)
 
 
-def test_studies_and_recovery_reach_observed_sites():
+def test_analyses_and_studies_reach_observed_sites(tmp_path):
     model = al.convert(Tied(), "truncated:columns=5", example=ids())
+    al.export_vectors(model, "mix_product", ids(), tmp_path)
+    assert list(tmp_path.iterdir())
     al.recover(model, [ids()], progress=False)
     assert model.mix_product.adjustment.offset.shape == (8,)
     with warnings.catch_warnings():

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from approx_linear.functional.attention import attend
 from approx_linear.models import experts
+from approx_linear.models.listing import listing_of, weight_call
 from approx_linear.models.origins import BUFFER, LAYER, Origin, Origins, Source
 from approx_linear.models.roles import Roles
 from approx_linear.models.rules import (
@@ -119,7 +120,10 @@ class Redirector(Interceptor):
             return attend(sites[0], sites[1], query, key, *arguments, **keywords)[0]
 
         first, second = self._weight(product.first), self._weight(product.second)
-        if place is None or self._prepares_a_weight(rule, product):
+        if place is None or (
+            # A learnt initial state takes the site of the states that follow it.
+            self._prepares_a_weight(rule, product) and not _is_listed(second, place)
+        ):
             out = call()
             if self.origins is not None and not rule.takes_weight:
                 self.origins.follow(func, args, kwargs, [product.first, product.second], [out])
@@ -227,6 +231,12 @@ def by_activations(site: Any, product: Product, is_swapped: bool) -> Tensor | No
 def swapped(by: Multiply) -> Multiply:
     """The same product, with the call's second operand as the multiplier's first."""
     return lambda x, rows, bias: _biased(by(rows, x, None).mT, bias)
+
+
+def _is_listed(weight: tuple[Source, Origin] | None, place: str) -> bool:
+    if weight is None:
+        return False
+    return weight_call(weight[0].name, place) in listing_of(weight[0].owner).calls
 
 
 def _biased(out: Tensor, bias: Tensor | None) -> Tensor:

@@ -325,10 +325,15 @@ class ApproxModule(Configurable, nn.Module):
     ) -> None:
         """A float checkpoint has none of this layer's own keys, and changes only its parameters."""
         self.unfreeze()
-        saved = checkpoint.take(state_dict, prefix + checkpoint.KEY_PREFIX)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        # Only now, since the hooks that have just run are to see the whole checkpoint.
+        own = prefix + checkpoint.KEY_PREFIX
+        saved = checkpoint.take(state_dict, own)
+        for key in saved:
+            if own + key in unexpected_keys:
+                unexpected_keys.remove(own + key)
         if not saved:
             return
         try:
