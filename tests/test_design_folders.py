@@ -4,6 +4,8 @@ import pytest
 from hdl import design, load_as_advised, needs_ghdl, needs_yosys
 
 import approx_linear as al
+from approx_linear.cli import main
+from approx_linear.study.candidates import gather
 
 pytestmark = [needs_yosys, pytest.mark.filterwarnings("error")]
 
@@ -51,6 +53,24 @@ def test_a_listed_folder_holds_helpers_and_data(tmp_path):
     data = "\n".join(f"{a & 14:x}" for a in range(16))
     write(tmp_path, {"rtl/m.v": TOP, "common/cut.v": rom, "common/cut.mem": data})
     assert al.load([tmp_path / "rtl/m.v", tmp_path / "common"]) == even()
+
+
+def test_a_study_passes_over_helpers_and_testbenches(tmp_path):
+    broken = design("assign p = ;").replace("module m", "module bad")
+    write(tmp_path, {"m.v": TOP, "cut.v": CUT, "bench.v": BENCH, "bad.v": broken})
+    assert [(found.name, found.value) for found in gather(tmp_path)] == [
+        ("bad.v", None),
+        ("m", even()),
+    ]
+
+
+def test_the_command_line_takes_the_same_arguments(tmp_path):
+    source = """module m #(N = 20) (input [N-1:0] x, w, input low, output [2*N-2:0] p);
+        assign p = 16'd1 * (x & ~{7'b0, low}) * w >> 1; endmodule"""
+    write(tmp_path, {"m.v": source})
+    options = ["--parameters", "N=4", "--tie", "low=1", "--shift", "1"]
+    main(["export", str(tmp_path), str(tmp_path / "m.npz"), *options])
+    assert al.load(tmp_path / "m.npz") == even()
 
 
 def test_parameters():

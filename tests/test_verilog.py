@@ -144,6 +144,7 @@ def test_ports_choose_the_operands_and_the_product():
         ("reg [7:0] r; always @* if (x[0]) r = x * w; assign p = r;", "latch"),
         ("assign p = x * w; assign p[0] = 1;", "several drivers"),
         ("wire a, b; assign p = x * w + (a ^ b);", "nothing drives the wire [ab]"),
+        ("assign p = x * w + x / w;", "inputs \\d+ and 0: .*division by zero"),
         ("helper u(x, w, p);", "No file nearby defines helper"),
         ("assign p = x * w + c;", "depends on the input c"),
         ("assign p[7:1] = x * w >> 1;", "undefined"),
@@ -219,3 +220,19 @@ def test_systemverilog(source):
 )
 def test_what_a_simulator_resolves_is_no_error(body):
     assert al.load(design(body)) == lopsided(4)
+
+
+@needs_yosys
+def test_behavioural_arithmetic_on_integers():
+    body = """integer a, b; reg [15:0] r;
+        always @* begin
+          a = x; b = w;
+          r = a * b + (b == 0 ? 0 : a / b - a % b) + 2 ** (b - 12) - (a & 3) ** 2 + (a - b) / 4;
+        end
+        assign p = r;"""
+    m = al.load(design(body, "input signed [4:0] x, w, output [15:0] p"))
+    for x in range(-16, 16):
+        for w in range(-16, 16):
+            ratio = int(x / w) - (x - int(x / w) * w) if w else 0
+            small = ratio + int(2 ** (w - 12)) - (x & 3) ** 2 + int((x - w) / 4)
+            assert m(x, w) == x * w + small

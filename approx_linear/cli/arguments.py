@@ -10,9 +10,11 @@ import torch
 from approx_linear.arithmetic import Arithmetic, resolve
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats.inference import Order
+from approx_linear.formats.wiring import Encoding, Reverse
 from approx_linear.multipliers import Multiplier, load
 
-_HINTS = ("signed", "bits", "order", "key", "format", "function", "top", "ports")
+_HINTS: tuple[str, ...] = ("signed", "bits", "order", "key", "format", "function", "top", "ports")
+_HINTS += ("parameters", "tie", "encoding", "reverse", "product_bits", "shift")
 
 
 def device(text: str) -> torch.device:
@@ -45,6 +47,21 @@ def output(text: str) -> Path:
     return path
 
 
+def settings(text: str) -> dict[str, int | str | list[int]]:
+    """Such as "N=8,MODE=fast", or "start=0:1:0" for a value in each clock cycle."""
+    found: dict[str, int | str | list[int]] = {}
+    for item in text.split(","):
+        name, _, value = map(str.strip, item.partition("="))
+        if not name or not value:
+            raise argparse.ArgumentTypeError(f"{item!r} is not name=value, as in N=8")
+        try:
+            numbers = [int(number, 0) for number in value.split(":")]
+            found[name] = numbers if numbers[1:] else numbers[0]
+        except ValueError:
+            found[name] = value
+    return found
+
+
 def bits(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)(?:x(\d+))?", text)
     if match is None:
@@ -71,6 +88,12 @@ def add_multiplier(parser: argparse.ArgumentParser, metavar: str) -> None:
     add("--function", help="the function of a C model")
     add("--top", help="the top module of a Verilog design")
     add("--ports", nargs=3, metavar=("X", "W", "PRODUCT"), help="that module's ports")
+    add("--parameters", type=settings, metavar="N=8,...", help="of a module or a C function")
+    add("--tie", type=settings, metavar="INPUT=0,...", help="the values of further inputs")
+    add("--encoding", choices=get_args(Encoding), help="of a circuit's operands and product")
+    add("--reverse", choices=get_args(Reverse), help="the pins whose bits are in reverse order")
+    add("--product-bits", type=int, metavar="N", help="use only this many low bits of the output")
+    add("--shift", type=int, metavar="N", help="shift the output left by this many bits")
 
 
 def read_multiplier(args: argparse.Namespace) -> Arithmetic | Multiplier:
@@ -79,7 +102,7 @@ def read_multiplier(args: argparse.Namespace) -> Arithmetic | Multiplier:
     if not hints:
         return resolve(text)
     file, fields = parse(text)
-    if not Path(file).expanduser().is_file():
+    if not Path(file).expanduser().exists():
         raise ValueError(
             f"{file!r} is no file, and the options for reading one do not apply to a "
             "built-in; give its parameters in its name, as in drum:bits=6,signed=false"

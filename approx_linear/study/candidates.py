@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
+from approx_linear.formats.hdl.design import parts_of_others
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.study.energy import has_builtin_name
@@ -127,6 +128,7 @@ def _is_on_disk(item: str | os.PathLike[str]) -> bool:
 def _folder(folder: Path) -> Iterator[Candidate]:
     files = [file for file in sorted(folder.iterdir()) if not _is_passed_over(file)]
     sheets = [file for file in files if costs.is_sheet(file)]
+    parts = parts_of_others(files)
     sheet: Sheet = []
     for file in sheets:
         try:
@@ -135,7 +137,8 @@ def _folder(folder: Path) -> Iterator[Candidate]:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
     for file in files:
         if file not in sheets:
-            yield from _file(file, sheet)
+            found = _file(file, sheet)
+            yield from (each for each in found if not each.error or file not in parts)
 
 
 def _is_passed_over(file: Path) -> bool:

@@ -18,6 +18,8 @@ CLOCK = "al_clock"
 """The attribute of the wires that clock a register."""
 BUFFER = "al_buffer"
 """The type of the cells that keep apart the drivers of one wire."""
+WORD_CELLS = ("$add", "$sub", "$div", "$mod", "$pow")
+"""The types of the cells that are not turned into gates."""
 
 _CONFLICT = "multiple conflicting drivers"
 # With a buffer for each assignment, `check` sees every wire that has several drivers.
@@ -29,12 +31,14 @@ _SEVERAL_DRIVERS = f"chtype -map $_BUF_ {BUFFER}"
 _TO_GATES = f"""
 opt_clean; memory_collect; memory_map; opt -keepdc -noff; wreduce -keepdc; opt_clean
 setattr -set {CLOCK} 1 t:$*dff* t:$_*DFF* %u %x:+[CLK,C] w:* %i
-clk2fflogic; techmap; opt_expr -keepdc; opt_clean
+clk2fflogic; {"; ".join(f"chtype -map {cell} al_{cell}" for cell in WORD_CELLS)}
+techmap; {"; ".join(f"chtype -map al_{cell} {cell}" for cell in WORD_CELLS)}
+opt_expr -keepdc; opt_clean
 write_json result
 """
 _SLANG = (
     "read_slang -j 1 --single-unit --compat vcs --ignore-timing --ignore-assertions "
-    "--unroll-limit 65536 -Wno-duplicate-definition"
+    "--unroll-limit 16384 -Wno-duplicate-definition"
 )
 
 # pyosys is a library, which ends its process on an error.
@@ -119,7 +123,7 @@ def from_verilog(sources: Sources, top: str, label: str, timeout: float) -> Modu
             "files, folders or Liberty libraries that it needs."
         )
     elif find().has_slang:
-        message += "\nIts slang front end says:" + errors[2].partition(" failed:")[2]
+        message += "\nWith its slang front end, it " + errors[2].partition(" with Yosys ")[2]
     else:
         message += "\n`pip install 'approx_linear[hdl]'` adds a front end for all of SystemVerilog."
     raise ValueError(message)

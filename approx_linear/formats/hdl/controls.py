@@ -63,8 +63,8 @@ def drive(module: Module, x: Bus, w: Bus, result: Sequence[Net], tie: Tie) -> Ne
     others = [bus for bus in ports.inputs if not {*bus.nets} <= {*waves, *clocks}]
     for bus in others:
         reason = (
-            f"it depends on the input {bus.name} as well as on the operands; give that a value, "
-            f"as in tie={{{bus.name!r}: 0}}"
+            f"it depends on the input {bus.name} as well as on {x.name} and {w.name}; give that a "
+            f"value, as in tie={{{bus.name!r}: 0}}, or name other operands in ports="
         )
         waves |= {net: [gates.unknown(reason)] for net in bus.nets if net not in waves}
 

@@ -1,5 +1,6 @@
 """A design in any of the languages that we read, as one flat module of gates."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,6 +30,23 @@ def is_design(path: Path) -> bool:
     if path.is_dir():
         return any(files.nearby([path], files.VERILOG + files.VHDL))
     return path.suffix.lower() in files.VERILOG + files.VHDL + files.NETLISTS
+
+
+def parts_of_others(paths: Sequence[Path]) -> set[Path]:
+    """Those of a folder's files that only serve a design: helpers, testbenches, headers, cells."""
+    found = {path for path in paths if path.suffix.lower() in (".vh", ".svh", ".mem", ".lib")}
+    units = {}
+    for path in (path for path in paths if path.suffix.lower() in files.VERILOG):
+        with contextlib.suppress(OSError, ValueError):
+            units[path] = verilog.units(verilog.plain(files.read(path)))
+    used = {name for each in units.values() for unit in each if unit.inputs for name in unit.uses}
+    for path, each in units.items():
+        own = {name for unit in each for name in unit.uses}
+        is_top = (unit.name not in used and unit.input_buses > 1 for unit in each)
+        is_helper = any(unit.name in used - own for unit in each) and not any(is_top)
+        if is_helper or (each and not any(unit.inputs for unit in each)):
+            found.add(path)
+    return found
 
 
 def elaborate(

@@ -65,13 +65,14 @@ class Ports:
         return None
 
     def operands(self, taken: Collection[Net], x_bits: int | None) -> tuple[Bus, Bus] | None:
-        """The two widest inputs, in their order. Without two, all the input bits cut in two."""
+        """The two widest inputs, or if that is a tie the first two. Without two, all the input bits
+        are cut in two."""
         free = [bus for bus in self.inputs if not {*bus.nets} <= {*taken}]
         buses = [bus for bus in free if len(bus.nets) >= MIN_BITS]
         widths = sorted(len(bus.nets) for bus in buses)
         if len(buses) > 1:
             x, w, *others = (bus for bus in buses if len(bus.nets) >= widths[-2])
-            return None if others else (x, w)
+            return (buses[0], buses[1]) if others else (x, w)
         nets = [net for bus in buses or free for net in bus.nets]
         if len(nets) < 2 * MIN_BITS or (len(nets) % 2 and x_bits is None):
             return None

@@ -5,11 +5,13 @@ to hold the same wires in each step, and a counter's hold constants. Whatever a 
 as x becomes an unknown wire, which is an error only for operands whose product depends on it.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from approx_linear.formats.hdl import words
 from approx_linear.formats.hdl.gates import Gates, Net
-from approx_linear.toolchain.yosys import BUFFER, Module
+from approx_linear.toolchain.yosys import BUFFER, WORD_CELLS, Module
 
 Waveform = Sequence[Net]
 """An input's wire in each clock cycle. The last one stays."""
@@ -52,6 +54,7 @@ class Unrolling:
         self._registers: dict[Net, Net] = {}
         """Each one's input by its output."""
         self._loops: set[Net] = set()
+        self._words: dict[int, tuple[Callable[[tuple[Net, ...]], list[Net]], list[Net]]] = {}
         self._outputs = [self._pin(net) for net in outputs]
         self._sort()
 
@@ -135,6 +138,9 @@ class Unrolling:
                 self._registers[net] = self._pin(cell["connections"]["D"][0])
                 roots.append(self._registers[net])
                 return []
+            if cell["type"] in WORD_CELLS:
+                drivers.append(self._bit_of_word(cell, net))
+                continue
             if cell["type"] not in _CELLS:
                 reason = f"comes from a {cell['type']} cell, which has no gates; write it otherwise"
                 self._fixed[net] = self._gates.unknown(f"{self._name(net)} {reason}")
@@ -144,6 +150,14 @@ class Unrolling:
         if not drivers:
             self._fixed[net] = self._gates.unknown(f"nothing drives {self._name(net)}; assign it")
         return drivers
+
+    def _bit_of_word(self, cell: Any, net: Net) -> Driver:
+        ports = cell["connections"]
+        if id(cell) not in self._words:
+            compute = functools.cache(functools.partial(words.compute, self._gates, cell))
+            self._words[id(cell)] = compute, [self._pin(pin) for pin in ports["A"] + ports["B"]]
+        (word, pins), bit = self._words[id(cell)], ports["Y"].index(net)
+        return lambda _, *inputs: word(inputs)[bit], pins
 
     def _pin(self, net: Net) -> Net:
         """Each x or z is a wire of its own, so that two do not cancel."""
