@@ -11,7 +11,7 @@ from approx_linear.analysis.workloads import Workload, workload
 from approx_linear.arithmetic import Accumulator, Adder, Arithmetic, Format, load_adder
 from approx_linear.functional.kernels import kernels, set_debug
 from approx_linear.functional.linear import ApproxLinearFunction
-from approx_linear.models import Assignment, calibrate, convert, freeze, register
+from approx_linear.models import Assignment, calibrate, convert, freeze, fuse, register
 from approx_linear.multipliers import Metrics, Multiplier, load, multiplier
 from approx_linear.nn import (
     ApproxBilinear,
@@ -76,6 +76,7 @@ __all__ = [
     "export_vectors",
     "freeze",
     "functional",
+    "fuse",
     "kernels",
     "load",
     "load_adder",

@@ -25,22 +25,24 @@ def script(monkeypatch):
 
 @pytest.mark.not_under("racecheck", reason="takes minutes")
 @pytest.mark.not_under("initcheck", reason="it reports cuDNN's batch norm in the float model")
-def test_the_benchmark_prints_its_rows(script, device, capsys):
+@pytest.mark.parametrize(
+    ("section", "label"),
+    [("vit", "ViT-B/16, ms"), ("attention", "Attention, MiB"), ("decoding", "Llama decoding, ms")],
+)
+def test_the_benchmark_prints_its_row(section, label, script, device, capsys):
     pytest.importorskip("torchvision")
-    sizes = ("--batch", 2, "--size", 32, "--device", device.type)
-    script("benchmarks/models.py", *sizes, "--sections", "mobilenet").main()
-    rows = capsys.readouterr().out.splitlines()[-2:]
-    assert [row[:24].strip() for row in rows] == ["4 terms", "full rank"]
+    pytest.importorskip("transformers")
+    script("benchmarks/models.py", "--toy", "--device", device.type, "--sections", section).main()
+    assert capsys.readouterr().out.splitlines()[-1][:24].strip() == label
 
 
 def test_the_benchmark_does_not_time_a_wrong_answer(script):
-    pytest.importorskip("torchvision")
-    benchmark, x = script("benchmarks/models.py"), torch.randn(3, 8)
+    checks, x = script("benchmarks/checks.py"), torch.randn(3, 8)
     layer = al.freeze(al.calibrate(al.convert(torch.nn.Linear(8, 8), "drum"), x))
-    benchmark.check(layer, lambda: layer(x))
+    checks.check_layers(layer, lambda: layer(x))
     layer.weight.data.neg_()  # The frozen codes are now stale.
     with pytest.raises(SystemExit, match="the layer is wrong"):
-        benchmark.check(layer, lambda: layer(x))
+        checks.check_layers(layer, lambda: layer(x))
 
 
 def test_the_fashion_example_learns_from_a_folder(script, tmp_path, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Multi-head attention, with each of its six products in a layer of its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -99,12 +100,29 @@ class ApproxMultiheadAttention(ApproxComposite, nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         self._check_inputs(query, key, value, key_padding_mask, attn_mask)
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        q, k, v = (
-            self._as_batch(layer(input, getattr(self, layer.weight_name), bias))
+        projected = [
+            layer(input, getattr(self, layer.weight_name), bias)
             for layer, input, bias in zip(
                 (self.q_proj, self.k_proj, self.v_proj), (query, key, value), biases, strict=True
             )
-        )
+        ]
+        options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        out, weights = self._attend(projected, query, key, *options)
+        return self.out_proj(out), weights
+
+    def _attend(
+        self,
+        projected: Sequence[Tensor],
+        query: Tensor,
+        key: Tensor,
+        key_padding_mask: Tensor | None,
+        need_weights: bool,
+        attn_mask: Tensor | None,
+        average_attn_weights: bool,
+        is_causal: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """All of `forward` that lies between the three projections and `out_proj`."""
+        q, k, v = map(self._as_batch, projected)
         if query.is_nested:
             key_padding_mask = _is_padding(key, k)
         is_causal = is_causal and attn_mask is None  # With a mask, it only describes the mask.
@@ -121,7 +139,7 @@ class ApproxMultiheadAttention(ApproxComposite, nn.MultiheadAttention):
         out, weights = unintercepted(
             attend, self.qk, self.pv, q, k, v, mask, dropout, is_causal, need_weights=need_weights
         )
-        out = self.out_proj(self._like(query, out.transpose(1, 2).flatten(2)))
+        out = self._like(query, out.transpose(1, 2).flatten(2))
         if weights is None:
             return out, None
         weights = weights.mean(1) if average_attn_weights else weights

@@ -1,0 +1,95 @@
+"""`fuse`, and the module that it returns."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from approx_linear.models.batches import unwrap
+from approx_linear.models.calibration import freeze
+from approx_linear.models.fusion.modules import is_layer
+from approx_linear.models.fusion.regions import Region
+
+# A fused call changes the model's modules while it lasts, and a trace changes `nn.Module` itself.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Fusion:
+    """The fused forms of a model's modules, which outlast any change of multipliers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parents = (module for module in model.modules() if module._modules)
+        self.regions = [Region(module) for module in parents if not is_layer(module)]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within the block, the model itself runs fused wherever gradients are off."""
+        with _ONE_AT_A_TIME:
+            free = [region for region in self.regions if "forward" not in vars(region.module)]
+            try:
+                for region in free:
+                    vars(region.module)["forward"] = region
+                yield
+            finally:
+                for region in free:
+                    vars(region.module).pop("forward", None)
+
+
+class Fused(nn.Module):
+    """Calls a model with its layers fused. It shares that model, and follows its multipliers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._orig_mod = model  # As in torch.compile's wrapper, which `unwrap` sees through.
+        self._fusion = Fusion(model)
+        self.training = model.training
+
+    @property
+    def fused_layers(self) -> list[str]:
+        """The names of the products that the calls so far have fused."""
+        fused = {layer for region in self._fusion.regions for layer in region.fused_layers()}
+        return [name for name, module in self._orig_mod.named_modules() if module in fused]
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._call)(*inputs, **keywords)
+        return self._call(*inputs, **keywords)
+
+    def _call(self, *inputs: Any, **keywords: Any) -> Any:
+        if self._orig_mod.training:
+            raise RuntimeError(
+                "the model is in training mode, and a fused one only infers; call "
+                "approx_linear.freeze on it, or train the model that was passed to fuse"
+            )
+        with torch.no_grad(), self._fusion.applied():
+            return self._orig_mod(*inputs, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy traces again at its first call."""
+        return Fused, (self._orig_mod,)
+
+
+def fuse(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Fused:
+    """Freezes a calibrated model, and returns a module that runs it faster, without gradients.
+
+    BatchNorm, a residual add, an activation and the next layer's quantiser become part of the layer
+    before them, and whatever does not match runs as before. The inputs are an example of the
+    model's arguments; later ones may have other sizes. The result shares the model's layers, so it
+    follows `convert` without tracing again. docs/fusing.md states how it rounds.
+    """
+    if not inputs and not keywords:
+        raise TypeError("fuse got no inputs; pass an example of the model's, as in fuse(model, x)")
+    fused = Fused(freeze(unwrap(model)))
+    fused(*inputs, **keywords)
+    if not fused.fused_layers:
+        warnings.warn(
+            f"no layer of this {type(model).__name__} was fused, so it runs as before. That takes "
+            "linear or convolution layers inside a module, with integer multipliers and one stored "
+            "scale for each input, as approx_linear.calibrate gives them",
+            stacklevel=2,
+        )
+    return fused
