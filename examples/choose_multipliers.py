@@ -4,6 +4,7 @@ python examples/choose_multipliers.py circuits --out report
 """
 
 import argparse
+import re
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +13,17 @@ import torch
 
 import approx_linear as al
 
-BUILT_INS = [
-    "drum:k=3",
-    "drum:k=4",
-    *(f"truncated:columns={columns}" for columns in (2, 4, 5, 6)),
-    *(f"perforated:rows={rows}" for rows in (1, 2, 3)),
-    "broken_array:rows=1,columns=4",
-]
+OWN = f"{Path(__file__).parent / 'designs'}:N=5..6,DROP=3..4"
+BUILT_INS = "builtins:bits=5..6,signed=false"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "multipliers", nargs="*", default=BUILT_INS, help="a folder; ten built-ins without one"
-    )
+    parser.add_argument("multipliers", nargs="*", help="folders of designs to compare with")
+    parser.add_argument("--own", default=OWN, help="designs with ranges of their parameters")
+    parser.add_argument("--highlight", default="rounded_rows", help="a name, or a glob")
+    parser.add_argument("--built-ins", default=BUILT_INS)
+    parser.add_argument("--liberty", help="a cell library, in place of the generic cells")
     parser.add_argument("--out", type=Path, default="report", help="the folder to write")
     parser.add_argument("--data", type=Path, default=fashion.DEBIAN_FOLDER, help="the idx files")
     parser.add_argument("--calibration-images", type=int, default=2048)
@@ -51,23 +49,29 @@ def main() -> None:
 
     result = al.search(
         model,
-        args.multipliers,
+        [*args.multipliers, args.own, args.built_ins],
         partial(fashion.accuracy, data=searched),
         confirm=partial(fashion.accuracy, data=confirming),
         example=images[:1],
+        synthesize=args.liberty or True,
+        workload=[calibration[0][:256]],
         max_drop=args.max_drop,
         budget=args.budget,
     )
     print(result)
 
-    result.to_html(args.out / "report.html", title="Fashion-MNIST CNN", metric="Accuracy")
-    result.plot(metric="Accuracy").savefig(args.out / "front.png", dpi=150)
+    shown = {"metric": "Accuracy", "highlight": args.highlight}
+    result.to_html(args.out / "report.html", title="Fashion-MNIST CNN", **shown)
+    result.plot(**shown).savefig(args.out / "front.png", dpi=150)
+    result.sweep.plot(axis="area", **shown).savefig(args.out / "area.pdf")
+    result.sweep.to_latex(args.out / "table.tex", metric="Accuracy")
     result.to_csv(args.out / "search.csv")
     result.sweep.to_csv(args.out / "sweep.csv")
     result.sensitivity.to_csv(args.out / "sensitivity.csv")
     if result.best is None:
         raise SystemExit(f"Nothing keeps within the drop; see {args.out / 'report.html'}")
     result.best.assignment.save(args.out / "assignment.json")
+    result.to_verilog(args.out / "rtl")
 
     test = fashion.load("test", args.data, args.device)
 
@@ -76,10 +80,12 @@ def main() -> None:
         print(f"{label:<44}{accuracy:8.2%}{'' if energy is None else f'{energy:8.3f}'}")
 
     print(f"\n{f'On the {len(test[0]):,} test images':<44}Accuracy  Energy")
-    known = [row for row in result.sweep.rows if row.energy is not None]
-    if within := [row for row in known if row.drop <= args.max_drop]:
-        single = min(within, key=lambda row: row.energy)
-        judge(f"{single.name} in every layer", single.multiplier, single.energy)
+    within = [r for r in result.sweep.rows if r.energy is not None and r.drop <= args.max_drop]
+    thriftiest = {}  # Of the circuits that share a name's start, such as mul or exact.
+    for row in sorted(within, key=lambda row: row.energy):
+        thriftiest.setdefault(re.match("[A-Za-z]*", row.name)[0], row)
+    for row in thriftiest.values():
+        judge(row.name, row.multiplier, row.energy)
     judge("the best assignment", args.out / "assignment.json", result.best.energy)
     judge("float", None)
     print(f"\nThe report is {args.out / 'report.html'}")

@@ -156,11 +156,12 @@ def test_a_name_stays_text_in_a_spreadsheet(sweep, tmp_path, name, cell):
 def test_a_sweep_plots_unknown_energy_off_the_scale(sweep):
     figure, rows = sweep.plot(metric="Accuracy"), {row.name: row for row in sweep.rows}
     known = [[rows[name].energy, rows[name].score] for name in ("wallace", "mild", "rough")]
-    assert marks(figure, "One multiplier") == known
+    assert marks(figure, "One multiplier") == known[:2]
+    assert [energy for energy, _ in marks(figure, "Off the scale")] == [known[2][0]]
     ax = figure.axes[0]
     assert ax.get_xticklabels()[-1].get_text() == "unknown"
     assert [ax.get_xticks()[-1], rows["no_cost"].score] in marks(figure, "Energy unknown")
-    assert {"Accuracy", "rough", "no_cost"} <= set(texts(figure))
+    assert {"Accuracy", f"rough ({known[2][1]:.3g})", "no_cost"} <= set(texts(figure))
 
 
 def test_without_any_energy_a_sweep_plots_a_ranking():

@@ -231,6 +231,7 @@ def test_every_builtins_verilog_gives_its_products_in_a_simulator(tmp_path):
         "drum:k=2,bits=6",
         "kulkarni:bits=9x4,signed=false",
         "exact_uint4xint3",
+        "truncated:bits=4,columns=7",
     ],
 )
 def test_a_builtin_loads_back_equal(name, tmp_path):

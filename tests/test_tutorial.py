@@ -10,8 +10,7 @@ import torch
 import approx_linear as al
 
 
-@pytest.mark.parametrize("has_folder", [True, False])
-def test_one_command_writes_the_report(tmp_path, monkeypatch, capsys, has_folder):
+def test_one_command_writes_the_report(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     pytest.importorskip("pymoo")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
@@ -23,16 +22,18 @@ def test_one_command_writes_the_report(tmp_path, monkeypatch, capsys, has_folder
     monkeypatch.setattr(example.fashion, "load", lambda *_: data)
     monkeypatch.setattr(example.fashion, "trained_cnn", lambda *_: model)
     Path("circuits").mkdir()
-    for name, builtin, power in [("wallace", "exact_int8", 0.4), ("mine", "drum:k=6", 0.1)]:
-        al.multiplier(builtin).replace(name=name, power_mw=power).save(f"circuits/{name}.npz")
-    sizes = "--calibration-images 4 --images 4 --confirm-images 4 --budget 22 --max-drop 0.5"
-    monkeypatch.setattr(sys, "argv", ["example", *["circuits"] * has_folder, *sizes.split()])
+    al.multiplier("drum:k=2,bits=3,signed=false").replace(name="mine3").save("circuits/mine3.v")
+    own = f"--own {example.OWN.rpartition(':')[0]}:N=3,DROP=1 --built-ins exact_uint3"
+    sizes = "--calibration-images 4 --images 4 --confirm-images 4 --budget 22 --max-drop 1"
+    monkeypatch.setattr(sys, "argv", ["example", "circuits", *own.split(), *sizes.split()])
 
     example.main()
 
     out = capsys.readouterr().out
-    assert ("power_mw relative to wallace" if has_folder else "proxy") in out
+    assert "under the model's operands, relative to exact_uint3" in out
     assert ["float", "100.00%"] in [line.split() for line in out.splitlines()]
     assert list(al.Assignment.load("report/assignment.json"))[:2] == ["conv1", "conv2"]
-    assert ("mine" if has_folder else "drum:k=3") in Path("report/report.html").read_text("utf-8")
+    assert "mine3" in Path("report/report.html").read_text("utf-8")
     assert Path("report/front.png").read_bytes().startswith(b"\x89PNG")
+    assert r"rounded\_rows:N=3,DROP=1 &" in Path("report/table.tex").read_text("utf-8")
+    assert "endmodule" in next(Path("report/rtl").iterdir()).read_text()

@@ -23,12 +23,14 @@ class Stimulus(NamedTuple):
     label: str
 
 
-def stimulus(workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs) -> Stimulus:
+def stimulus(
+    workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs, steps: int = _STEPS
+) -> Stimulus:
     """Operands for a multiplier, the same in every process."""
     random = np.random.RandomState(0)
     if workload is None:
         ranges = map(code_range, bits, signs)
-        x, w = (random.randint(low, high + 1, _STEPS, np.int64) for low, high in ranges)
+        x, w = (random.randint(low, high + 1, steps, np.int64) for low, high in ranges)
         return Stimulus(x, w, "uniform operands")
     if isinstance(workload, tuple):
         return _given(workload, bits, signs)
@@ -40,7 +42,7 @@ def stimulus(workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs)
                 f"circuit takes {describe_operands(bits, signs)}; convert the model to that "
                 "circuit and measure its workload"
             )
-    return Stimulus(*_drawn(layers, random), "the workload's operands")
+    return Stimulus(*_drawn(layers, steps, random), "the workload's operands")
 
 
 def _layers(workload: object) -> list[Histogram]:
@@ -67,11 +69,13 @@ def _given(operands: tuple[Any, Any], bits: tuple[int, int], signs: Signs) -> St
     return Stimulus(x, w, "the given operands")
 
 
-def _drawn(layers: list[Histogram], random: np.random.RandomState) -> tuple[Codes, Codes]:
+def _drawn(
+    layers: list[Histogram], length: int, random: np.random.RandomState
+) -> tuple[Codes, Codes]:
     """One layer after another, each for its share of the MACs, with its pairs in random order."""
     total, xs, ws = sum(layer.macs for layer in layers), [], []
     for layer in layers:
-        steps = round(_STEPS * layer.macs / total)
+        steps = round(length * layer.macs / total)
         if layer.pairs is None:
             x, w = (_draw(counts.numpy(), steps, random) for counts in (layer.x, layer.w))
         else:

@@ -60,7 +60,9 @@ def synthesize(
     The energy is that of the switching between successive operands. They are uniform, or else from
     `workload`: a `Workload`, one of its layers, or a tuple of two sequences of codes.
     """
-    return Flow(liberty, timeout).cost(multiplier(circuit), workload)
+    m, flow = multiplier(circuit), Flow(liberty, timeout)
+    rtl = rtl_of(m)
+    return flow.cost(m, stimulus(workload, rtl.bits, rtl.signs))
 
 
 class Flow:
@@ -71,12 +73,14 @@ class Flow:
         self._timeout = check_timeout(timeout)
         self._mapped = functools.cache(self._map)
 
-    def cost(self, m: Multiplier, workload: WorkloadLike | None) -> Cost:
-        rtl = rtl_of(m)
-        operands = stimulus(workload, rtl.bits, rtl.signs)
-        netlist, version = self._mapped(rtl, m.name)
+    def netlist(self, m: Multiplier) -> tuple[Mapped, str]:
+        """With the version of Yosys."""
+        return self._mapped(rtl_of(m), m.name)
+
+    def cost(self, m: Multiplier, operands: Stimulus) -> Cost:
+        netlist, version = self.netlist(m)
         outputs, energy = netlist.run(operands.x, operands.w)
-        _check_outputs(outputs, rtl, m, operands)
+        _check_outputs(outputs, rtl_of(m), m, operands)
         return Cost(
             netlist.area,
             netlist.delay,

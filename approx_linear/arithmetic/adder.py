@@ -176,7 +176,8 @@ def load_adder(
     )
     is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)  # noqa: PTH113
     parses_back = is_file and (bits, signed, name, options) == (None, None, None, Options())
-    stated = found.costs | {key: value for key, value in keywords.items() if value is not None}
+    stated = {key: value for key, value in found.costs.items() if key != "technology"}
+    stated |= {key: value for key, value in keywords.items() if value is not None}
     text = str(path) if parses_back else None
     return _adder(circuit, name or found.name, is_signed, stated, text, found.rtl)
 

@@ -62,11 +62,29 @@ def settings(text: str) -> dict[str, int | str | list[int]]:
     return found
 
 
+def folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.exists() and not path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a file; name a folder")
+    return path
+
+
 def bits(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)(?:x(\d+))?", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a width, such as 8, or two, as in 8x4")
     return int(match[1]), int(match[2] or match[1])
+
+
+def add_synthesis(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--synthesize", action="store_true", help="cost every circuit through Yosys and ABC")
+    add(
+        "--liberty",
+        action="append",
+        metavar="FILE",
+        help="the same on these cells; may be repeated",
+    )
 
 
 def add_multiplier(parser: argparse.ArgumentParser, metavar: str) -> None:

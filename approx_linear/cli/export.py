@@ -8,14 +8,16 @@ from approx_linear.cli.inspection import operands
 from approx_linear.cli.output import Result
 from approx_linear.multipliers.parts import COSTS
 
-SUMMARY = "Write a built-in, a table file, a C model or a Verilog design as a table file."
+SUMMARY = (
+    "Write a built-in, a table file, a C model or a Verilog design as a table file or Verilog."
+)
 EXAMPLE = "mul8u_2AC.v mul8u_2AC.bin --layout tfapprox"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_multiplier(parser, "IN")
     parser.add_argument(
-        "out", type=arguments.output, metavar="OUT", help="such as .npz, .csv, .npy, .h or .bin"
+        "out", type=arguments.output, metavar="OUT", help="such as .npz, .csv, .npy, .h, .bin or .v"
     )
     parser.add_argument("--layout", help="a tool's layout, such as tfapprox, adapt or approxtorch")
     parser.add_argument("--name", help="the name to store")

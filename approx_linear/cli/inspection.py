@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from approx_linear.analysis.synthesis import Cost
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.cli import arguments
 from approx_linear.cli.output import Result, write_figure
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional.kernels import kernels
 from approx_linear.multipliers import Multiplier
-from approx_linear.report.export import facts
+from approx_linear.report.facts import facts
 from approx_linear.report.text import UNKNOWN, table
 from approx_linear.study.energy import circuit_of
 
@@ -28,9 +29,11 @@ _FIGURES = {
     "mre": ("Mean relative error", "{:.2%}"),
     "mse": ("Mean squared error", "{:.6g}"),
     "bias": ("Mean error", "{:.6g}"),
+    "nmed": ("Normalised mean error distance", "{:.4g}"),
     "power_mw": ("Power", "{:g} mW"),
     "area_um2": ("Area", "{:g} um2"),
     "delay_ns": ("Delay", "{:g} ns"),
+    "pdp_pj": ("Power-delay product", "{:.4g} pJ"),
 }
 
 
@@ -65,12 +68,17 @@ def run(args: argparse.Namespace) -> Result:
     return Result(data, table(rows, left=2))
 
 
-def describe(value: Arithmetic | Multiplier) -> dict[str, Any]:
+def describe(value: Arithmetic | Multiplier, cost: Cost | None = None) -> dict[str, Any]:
     """The errors and costs are those of the whole circuit, however narrow its formats."""
     m, arithmetic = circuit_of(value), Arithmetic(value)
     formats = arithmetic.formats and [str(each) for each in arithmetic.formats]
     codes = {"signed": m.signed, "signs": m.signs, "bits": m.bits, "float": m.is_float}
-    return {"name": m.name} | codes | facts(m) | {"arithmetic": str(arithmetic), "formats": formats}
+    return (
+        {"name": m.name}
+        | codes
+        | facts(m, cost)
+        | {"arithmetic": str(arithmetic), "formats": formats}
+    )
 
 
 def operands(m: Multiplier) -> str:

@@ -1,16 +1,25 @@
 """`approx-linear list`: the built-in multipliers, or those in files and folders."""
 
 import argparse
+import warnings
 
+from approx_linear.analysis.stimuli import stimulus
+from approx_linear.analysis.synthesis import Cost, Flow
+from approx_linear.cli import arguments
 from approx_linear.cli.inspection import describe, operands
 from approx_linear.cli.output import Result
+from approx_linear.formats.files import write_file
+from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
-from approx_linear.report.text import UNKNOWN, table
+from approx_linear.report.facts import cost_columns, fact, metric_columns
+from approx_linear.report.latex import comparison
+from approx_linear.report.text import table
 from approx_linear.study.candidates import gather
-from approx_linear.study.energy import circuit_of
+from approx_linear.study.energy import circuit_of, warn_of_mixed_costs
+from approx_linear.study.sweeps import circuits
 
-SUMMARY = "List the built-in multipliers, or the given ones with their errors and power."
+SUMMARY = "List the built-in multipliers, or the given ones with their errors and costs."
 EXAMPLE = "circuits/ drum:k=4"
 
 
@@ -34,10 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "multipliers", nargs="*", metavar="MULTIPLIER", help="a name, a file or a folder"
     )
+    arguments.add_synthesis(parser)
+    parser.add_argument(
+        "--latex", type=arguments.output, metavar="FILE", help="write the table for booktabs"
+    )
 
 
 def run(args: argparse.Namespace) -> Result:
-    return _given(args.multipliers) if args.multipliers else _built_in()
+    if args.multipliers:
+        return _given(args)
+    if args.latex or args.synthesize or args.liberty:
+        raise ValueError("there is nothing to compare; name multipliers, such as builtins:bits=8")
+    return _built_in()
 
 
 def _built_in() -> Result:
@@ -54,18 +71,42 @@ def _built_in() -> Result:
     return Result({"multipliers": rows}, f"{table(lines, left=3)}\n\n{hint}")
 
 
-def _given(given: list[str]) -> Result:
-    rows, errors = [], []
-    lines = [("Name", "Operands", "MAE", "WCE", "EP", "MRE", "Power, mW")]
-    for name, value, error, _ in gather(given):
+def _given(args: argparse.Namespace) -> Result:
+    flow = Flow(args.liberty) if args.liberty or args.synthesize else None
+    candidates = gather(args.multipliers)
+    rows, shown, costs, errors = [], [], [], []
+    for name, value, error, *_ in candidates:
         if value is None:
             rows.append({"name": name, "error": error})
             errors.append(f"{name}: {error}")
             continue
-        m, row = circuit_of(value), describe(value) | {"name": name, "error": None}
-        figures = f"{row['mae']:.4g}", f"{row['wce']:g}", f"{row['ep']:.2%}", f"{row['mre']:.2%}"
-        power = UNKNOWN if m.power_mw is None else f"{m.power_mw:g}"
-        rows.append(row)
-        lines.append((name, operands(m), *figures, power))
+        m = circuit_of(value)
+        costs.append(_cost(flow, m) if flow else None)
+        rows.append(describe(value, costs[-1]) | {"name": name, "error": None})
+        shown.append(rows[-1] | {"operands": operands(m)})
+    if flow is None:
+        warn_of_mixed_costs(circuits(candidates))
+
+    columns = metric_columns(("mae", "wce", "ep", "mre", "nmed"))
+    stated = {"power_mw": "Power, mW"} | cost_columns(shown, [])
+    columns |= cost_columns([], costs) if flow else stated
+    lines = [["Name", "Operands", *columns.values()]]
+    lines += [[r["name"], r["operands"], *(_figure(r[k], k) for k in columns)] for r in shown]
+    notes = [f"Costs: {method}." for method in {cost.method for cost in costs if cost}]
+    if args.latex:
+        write_file(args.latex, comparison(shown, costs, notes).encode())
     failure = f"cannot load {'; '.join(errors)}" if errors else None
-    return Result({"multipliers": rows}, table(lines, left=2), failure)
+    return Result({"multipliers": rows}, "\n".join([table(lines, left=2), *notes]), failure)
+
+
+def _cost(flow: Flow, m: Multiplier) -> Cost | None:
+    try:
+        flow.netlist(m)
+    except (ValueError, TimeoutError) as error:
+        warnings.warn(str(error), stacklevel=2)
+        return None
+    return flow.cost(m, stimulus(None, m.bits, m.signs))
+
+
+def _figure(value: float | None, key: str) -> str:
+    return f"{value:g}" if key == "wce" else fact(value, key)

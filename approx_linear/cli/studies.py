@@ -1,6 +1,7 @@
 """What `approx-linear sweep` and `approx-linear search` share."""
 
 import argparse
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,12 +14,14 @@ import torch.distributed as dist
 from approx_linear.cli import arguments
 from approx_linear.cli.output import write_figure
 from approx_linear.cli.workload import Workload
+from approx_linear.formats.files import write_file
 from approx_linear.models import calibrate, convert
 from approx_linear.models.sites import products
 from approx_linear.report.records import Setup
+from approx_linear.report.views import Axis, matching
 from approx_linear.study.candidates import gather
-from approx_linear.study.mappings import UnsignedMapping
-from approx_linear.study.results import Result
+from approx_linear.study.mappings import UnsignedMapping, mapped
+from approx_linear.study.results import Result, Search, Sweep
 from approx_linear.study.scope import find_scope
 
 
@@ -48,6 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="zero_point",
         help="how unsigned circuits take signed values (default: zero_point)",
     )
+    arguments.add_synthesis(parser)
+    add(
+        "--switching",
+        type=arguments.count,
+        default=1,
+        metavar="N",
+        help="count it on N batches, or for 0 on uniform operands (default: 1)",
+    )
     add("--calibrate", type=arguments.count, metavar="N", help="take ranges from N batches")
     add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: the model's)")
     stores = parser.add_mutually_exclusive_group()
@@ -58,6 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", type=arguments.output, metavar="FILE", help="write the table")
     add("--html", type=arguments.output, metavar="FILE", help="write the report")
     add("--plot", type=arguments.output, metavar="FILE", help="draw the front: .png, .pdf, .svg")
+    add("--axis", choices=get_args(Axis), default="energy", help="the plot's cost")
+    add("--highlight", action="append", default=[], metavar="GLOB", help="set these apart in plots")
+    add("--latex", type=arguments.output, metavar="FILE", help="write the table for booktabs")
+    add("--rtl", type=arguments.folder, metavar="FOLDER", help="write the chosen circuits' Verilog")
 
 
 @contextmanager
@@ -66,6 +81,9 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
     candidates = gather(args.multipliers)
     if all(candidate.error for candidate in candidates):
         raise ValueError(f"cannot load {candidates[0].name}: {candidates[0].error}")
+    # A slip in a name should not wait for the study's end. The exact rows come later.
+    names = [each.name for each in mapped(candidates, args.mapping, [])]
+    matching([glob for glob in args.highlight if not glob.startswith("exact")], names)
     with redirect_stdout(sys.stderr), _ranks():
         workload = Workload.load(args.workload)
         model, device = workload.model, args.device
@@ -95,6 +113,9 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Workload, dict[str, Any
             "store": False if args.no_store else args.store,
             "data": args.data,
         }
+        if synthesize := args.liberty or args.synthesize:
+            batches = list(itertools.islice(workload.batches, args.switching))
+            study |= {"synthesize": synthesize, "workload": batches or None}
         yield workload, study
 
 
@@ -115,13 +136,20 @@ def is_first_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
 
 
-def write(args: argparse.Namespace, result: Result, *others: Result) -> None:
+def write(args: argparse.Namespace, result: Sweep | Search, *others: Result) -> None:
     if args.csv:
         result.to_csv(args.csv)
+    shown = {"metric": args.metric_name, "highlight": args.highlight}
     if args.html:
-        result.to_html(args.html, *others, title=args.workload, metric=args.metric_name)
+        result.to_html(args.html, *others, title=args.workload, **shown)
     if args.plot:
-        write_figure(result.plot(metric=args.metric_name), args.plot)
+        write_figure(result.plot(axis=args.axis, **shown), args.plot)
+    if args.latex:
+        tables = [result.sweep, result] if isinstance(result, Search) else [result, *others]
+        text = "\n".join(each.to_latex(metric=args.metric_name) for each in tables)
+        write_file(args.latex, text.encode())
+    if args.rtl and (isinstance(result, Sweep) or result.best):
+        result.to_verilog(args.rtl)
 
 
 def describe(setup: Setup) -> dict[str, Any]:

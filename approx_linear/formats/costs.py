@@ -4,6 +4,7 @@ import re
 import warnings
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from approx_linear.formats import text
 from approx_linear.formats.codes import Signs
@@ -18,7 +19,9 @@ _COSTS = {
 }
 _SPELLINGS = str.maketrans("\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}\N{SUPERSCRIPT TWO}", "uu2", "^")
 _NAMES = ("name", "design", "circuit", "multiplier", "module", "file")
+_TECHNOLOGIES = ("technology", "tech", "node", "process", "pdk", "flow")
 _FILLERS = r"total|cell|max|avg|average|in|pdk\d+"
+_TECHNOLOGY = r"[A-Z]*\d\d+[A-Z]*"
 _EMPTY = ("", "-", "n/a", "na", "unknown")
 _SIGNED: dict[str, bool | Signs] = {
     **dict.fromkeys(("true", "yes", "1", "signed"), True),
@@ -31,7 +34,7 @@ _FIGURE = re.compile(r"([\d.,\s]*\d(?:e[-+]?\d{1,2})?)\s*(.*)", re.IGNORECASE)
 _GROUPED = r"[1-9]\d{{0,2}}(?:\{}\d{{3}})+"
 
 Row = dict[str, str | float]
-"""By "name", "signed" and the names of the costs. A cost is in our unit, or is the bad cell."""
+"""By "name", "signed", "technology" and each cost, which is in our unit or is the bad cell."""
 
 
 def is_sheet(file: Path) -> bool:
@@ -72,9 +75,9 @@ def signed_in(row: Row) -> bool | Signs | None:
     return _SIGNED.get("".join(str(row.get("signed", "")).lower().split()).strip("()"))
 
 
-def costs_in(row: Row, name: str) -> dict[str, float]:
-    """In our units, by the names of `Multiplier`'s fields."""
-    found = {}
+def costs_in(row: Row, name: str) -> dict[str, Any]:
+    """In our units and with any technology, by the names of `Multiplier`'s fields."""
+    found: dict[str, Any] = {"technology": row["technology"]} if "technology" in row else {}
     for cost in row.keys() & _COSTS:
         if isinstance(value := row[cost], str):
             raise ValueError(
@@ -85,18 +88,26 @@ def costs_in(row: Row, name: str) -> dict[str, float]:
     return found
 
 
-def in_comments(source: str) -> dict[str, float]:
-    """The costs in comments such as `// PDK45_PWR = 0.311 mW`."""
-    found = {}
+def in_comments(source: str) -> dict[str, Any]:
+    """The costs in comments such as `// PDK45_PWR = 0.311 mW`, and their technology."""
+    found: dict[str, Any] = {}
+    prefixes = []
     for cost, (words, _) in _COSTS.items():
         pattern = (
-            rf"(?im)^[ \t]*(?://|--|#|/?\*)[ \t*]*(?:\w+_)?(?:{words})[ \t]*[=:][ \t]*"
+            rf"(?im)^[ \t]*(?://|--|#|/?\*)[ \t*]*(?:(\w+)_)?(?:{words})[ \t]*[=:][ \t]*"
             r"(\d+\.?\d*(?:e[-+]?\d\d?)?[ \t]*[\w^]+)"
         )
-        values = (_converted(figure, cost) for figure in re.findall(pattern, source))
-        if (value := next((each for each in values if each is not None), None)) is not None:
-            found[cost] = value
-    return found
+        for prefix, figure in re.findall(pattern, source):
+            if (value := _converted(figure, cost)) is not None:
+                found[cost] = value
+                prefixes.append(prefix)
+                break
+    return found | ({"technology": label} if (label := _technology(prefixes)) else {})
+
+
+def _technology(labels: list[str]) -> str:
+    """Such as "PDK45", from the words around the costs' names."""
+    return " and ".join(sorted({*re.findall(_TECHNOLOGY, " ".join(labels).upper())}))
 
 
 def _converted(cell: str, cost: str) -> float | None:
@@ -129,6 +140,10 @@ def _rows(header: list[str], body: list[list[str]], file: Path) -> list[Row]:
     headings = [_plain(cell) for cell in header]
     columns = [[(row[i:] or [""])[0] for row in body] for i in range(len(header))]
     named = {"signed": columns[headings.index("signed")]} if "signed" in headings else {}
+    if label := _technology([heading for heading in headings if heading.startswith("pdk")]):
+        named["technology"] = [label] * len(body)
+    if heading := next((h for h in _TECHNOLOGIES if h in headings), None):
+        named["technology"] = columns[headings.index(heading)]
     for cost, (words, units) in _COSTS.items():
         meant = [i for i, heading in enumerate(headings) if re.search(words, heading)]
         stated = {i: re.sub(rf"{words}|\b(?:{_FILLERS})\b| ", "", headings[i]) for i in meant}

@@ -62,10 +62,16 @@ class Options:
                 raise ValueError(f"{argument} is {value!r}, but {kind} has none; leave it out")
 
 
+class UnknownParameterError(ValueError):
+    name = ""
+
+
 def check_parameters(values: Mapping[str, object], known: Collection[str], owner: str) -> None:
     for name in values.keys() - {*known}:
         listed = f"those of {owner} are {', '.join(known)}" if known else f"{owner} has none"
-        raise ValueError(f"parameters names {name!r}, but {listed}; leave it out")
+        error = UnknownParameterError(f"parameters names {name!r}, but {listed}; leave it out")
+        error.name = name
+        raise error
 
 
 def _items(argument: str, given: object) -> list[tuple[str, Any]]:

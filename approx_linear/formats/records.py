@@ -82,6 +82,6 @@ class NamedCircuit:
 
     name: str
     circuit: TruthTable | CModel
-    costs: dict[str, float]
+    costs: dict[str, Any]
     """From its comments, by the names of `Multiplier`'s fields."""
     rtl: Rtl | None = None

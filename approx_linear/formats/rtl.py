@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from approx_linear.formats.codes import Signs
+from approx_linear.formats.names import printable
 
 CORE = "<core>"
 """Stands for the name of the module that a body instantiates."""
+WRITTEN_BY = "Written by approx_linear:"
+"""Starts a file whose ports declare their signs rightly, however rough its products are."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Rtl:
     body: str
     summary: str
     core: "Rtl | None" = None
+
+    def file(self, name: str, module: str, notes: str = "") -> str:
+        heading = comment(f"{WRITTEN_BY} {name}. x is the activation and w the weight.")
+        return heading + notes + self.verilog(module)
 
     def verilog(self, module: str) -> str:
         """Verilog-2001 that needs no other file, with the top module first."""
@@ -40,7 +47,9 @@ class Rtl:
 
 
 def comment(text: str) -> str:
-    return "".join(f"// {line}\n" for line in textwrap.wrap(text, 96))
+    return "".join(
+        f"// {line}\n" for line in textwrap.wrap(printable(text), 96, break_on_hyphens=False)
+    )
 
 
 def identifier(name: str) -> str:

@@ -41,7 +41,8 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
         multipliers: dict[str, Any] = {}
         entries = {key: _write_layer(value, multipliers) for key, value in values.items()}
         is_plain = all(
-            isinstance(m, Multiplier) and m.signs[0] == m.signs[1] for m in values.values()
+            isinstance(m, Multiplier) and m.signs[0] == m.signs[1] and m.technology is None
+            for m in values.values()
         )
         # The globs of format 1 reach fewer kinds of layer.
         is_plain &= self._is_format_1 or not any(set(name) & set("*?[") for name in self)
@@ -143,7 +144,7 @@ def _read_layer(entry: Any, known: Mapping[str, Multiplier]) -> Arithmetic | Mul
 
 
 def _write(m: Multiplier) -> dict[str, Any]:
-    if m._gradients is None and (name := builtin_name(m)):
+    if m._gradients is None and m.technology is None and (name := builtin_name(m)):
         return {"builtin": name, **{c: getattr(m, c) for c in COSTS if getattr(m, c) is not None}}
     tensors = state.to_state(m)
     header = json.loads(bytes(tensors.pop("header").tolist()))

@@ -43,6 +43,8 @@ class Multiplier:
     delay_ns: float | None = None
     _gradients: Tables | None = None
     _rtl: rtl.Rtl | None = None
+    technology: str | None = dataclasses.field(default=None, kw_only=True)
+    """The process and flow that its costs are for, in any words. Only equal ones compare."""
 
     def __post_init__(self) -> None:
         if not isinstance(self._circuit, Circuit):
@@ -52,6 +54,8 @@ class Multiplier:
             )
         if not isinstance(self.name, str):
             raise TypeError(f"name is {self.name!r}; pass a string")
+        if not isinstance(self.technology, str | None):
+            raise TypeError(f"technology is {self.technology!r}; pass a label, such as 'PDK45'")
         if not self.name:
             object.__setattr__(self, "name", f"multiplier_{self._circuit.fingerprint[:8]}")
         for cost in COSTS:
@@ -217,8 +221,14 @@ class Multiplier:
         power_mw: float | None = None,
         area_um2: float | None = None,
         delay_ns: float | None = None,
+        technology: str | None = None,
     ) -> "Multiplier":
-        """The same products under another name or with other costs. What is not given stays."""
+        """The same products under another name or with other costs.
+
+        What is not given stays, except that new costs do not inherit the old `technology`.
+        """
+        if technology is None and (power_mw, area_um2, delay_ns) == (None, None, None):
+            technology = self.technology
         return Multiplier(
             self._circuit,
             name or self.name,
@@ -227,6 +237,7 @@ class Multiplier:
             self.delay_ns if delay_ns is None else delay_ns,
             self._gradients,
             self._rtl,
+            technology=technology,
         )
 
     def _wrapped(
@@ -246,7 +257,7 @@ class Multiplier:
 
     def _parts(self) -> Parts:
         costs = {cost: getattr(self, cost) for cost in COSTS}
-        return Parts(self._circuit, self.name, costs, self.gradients)
+        return Parts(self._circuit, self.name, costs, self.gradients, self.technology)
 
     def _native(self, device: torch.device) -> Native:
         """What the operators take in place of this multiplier. Prepared once per device."""
@@ -287,6 +298,7 @@ class Multiplier:
         return _PICKLE_VERSION, {
             "name": self.name,
             **{cost: getattr(self, cost) for cost in COSTS},
+            "technology": self.technology,
             "circuit": circuit,
             "arrays": {key: tensor.numpy() for key, tensor in tensors.items()},
             "gradients": self._gradients and [table.numpy() for table in self._gradients],
@@ -305,7 +317,7 @@ class Multiplier:
             gradients = fields["gradients"] and tuple(map(torch.from_numpy, fields["gradients"]))
             circuit = read_circuit(fields["circuit"], tensors)
             structure = rtl.from_fields(fields.get("rtl"))
-            fields = {key: fields[key] for key in ("name", *COSTS)}
+            fields = {key: fields.get(key) for key in ("name", *COSTS, "technology")}
             fields |= {"_circuit": circuit, "_gradients": gradients, "_rtl": structure}
         vars(self).update(fields)
 

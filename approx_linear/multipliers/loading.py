@@ -50,6 +50,7 @@ def load(
     power_mw: float | None = None,
     area_um2: float | None = None,
     delay_ns: float | None = None,
+    technology: str | None = None,
 ) -> Multiplier:
     """The multiplier in a file.
 
@@ -89,7 +90,9 @@ def load(
             m = Multiplier.from_mantissa_table(entries, format, name=found.stem)
     else:
         raise ValueError("format asks for a table of mantissas; leave out signed, order, bits, key")
-    return m.replace(name=name, power_mw=power_mw, area_um2=area_um2, delay_ns=delay_ns)
+    return m.replace(
+        name=name, power_mw=power_mw, area_um2=area_um2, delay_ns=delay_ns, technology=technology
+    )
 
 
 def load_current(path: str | os.PathLike[str]) -> Multiplier:

@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     name: str
     costs: dict[str, float | None]
     gradients: Tables | None
+    technology: str | None = None
 
 
 def write_parts(parts: Parts) -> dict[str, Tensor]:
@@ -39,6 +40,8 @@ def write_parts(parts: Parts) -> dict[str, Tensor]:
         **parts.costs,
         "gradients": bool(gradients),
     }
+    if parts.technology is not None:
+        version, common["technology"] = _VERSION, parts.technology
     return {"header": write_header(version, {**common, **fields}), **tensors, **gradients}
 
 
@@ -50,4 +53,5 @@ def read_parts(state: Tensors) -> Parts:
         fields["name"],
         {cost: fields[cost] for cost in COSTS},
         (state[_GRADIENTS[0]], state[_GRADIENTS[1]]) if fields["gradients"] else None,
+        fields.get("technology"),
     )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from approx_linear.formats.codes import MAX_TABLE_BITS
 from approx_linear.formats.files import write_file
 from approx_linear.formats.records import State, TruthTable
-from approx_linear.formats.rtl import Rtl, comment, identifier
+from approx_linear.formats.rtl import Rtl, identifier
 from approx_linear.formats.tables import approxtrain, writing
 from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.floats import FloatCircuit
@@ -48,8 +48,7 @@ def no_rtl(name: str, is_float: bool) -> str:
 def _verilog(parts: Parts, rtl: Rtl | None) -> str:
     if rtl is None:
         raise ValueError(no_rtl(parts.name, parts.circuit.is_float))
-    heading = f"{parts.name}, written by approx_linear. x is the activation and w the weight."
-    return comment(heading) + rtl.verilog(identifier(parts.name))
+    return rtl.file(parts.name, identifier(parts.name))
 
 
 def _state(parts: Parts) -> State:

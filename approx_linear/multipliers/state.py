@@ -15,8 +15,10 @@ def to_state(multiplier: Multiplier) -> dict[str, Tensor]:
 def from_state(state: Tensors) -> Multiplier:
     """The inverse of `to_state`."""
     try:
-        circuit, name, costs, gradients = read_parts(state)
-        multiplier = Multiplier(circuit, name, **costs, _gradients=None)
+        circuit, name, costs, gradients, technology = read_parts(state)
+        multiplier = Multiplier(
+            circuit, name, **costs, _gradients=None, _rtl=None, technology=technology
+        )
         return multiplier.with_gradients(*gradients) if gradients else multiplier
     except KeyError as error:
         raise ValueError(f"the multiplier lacks {error}; save it again, with every key") from None

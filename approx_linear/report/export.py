@@ -1,41 +1,30 @@
 """A study's records for other programs: as flat rows for JSON, and as CSV."""
 
 import csv
-import dataclasses
 import io
 import os
-from typing import Any, TypeAlias
 
 from approx_linear.formats.files import write_file
 from approx_linear.formats.names import printable
-from approx_linear.multipliers import Metrics, Multiplier
-from approx_linear.multipliers.parts import COSTS
+from approx_linear.report.facts import Row, facts
 from approx_linear.report.records import Point, Record, SearchRecord, SensitivityRecord, SweepRecord
 from approx_linear.report.text import UNKNOWN, spell
-
-Row: TypeAlias = dict[str, Any]
-"""One row, by column. A figure that is missing is None."""
-
-METRICS = tuple(field.name for field in dataclasses.fields(Metrics))
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def facts(m: Multiplier | None) -> Row:
-    """A multiplier's error metrics and costs."""
-    metrics = dict.fromkeys(METRICS) if m is None else dataclasses.asdict(m.metrics())
-    return metrics | {cost: getattr(m, cost, None) for cost in COSTS}
-
-
 def sweep_rows(sweep: SweepRecord) -> list[Row]:
-    return [
+    rows = [
         {"multiplier": row.name, "score": row.score, "drop": row.drop, "energy": row.energy}
-        | facts(row.multiplier)
+        | facts(row.multiplier, row.cost)
         | {"baseline": row.is_baseline, "error": row.error}
         | {"arithmetic": spell(sweep.setup.layers, row.arithmetics) or None}
         | {"formats": row.formats or None, "mac_share": sweep.setup.mac_share()}
         for row in sweep.rows
     ]
+    for row in rows:  # Programs read the columns before these by their places.
+        row |= {key: row.pop(key) for key in [*row] if key.startswith(("nmed", "pdp", "synth"))}
+    return rows
 
 
 def sensitivity_rows(sensitivity: SensitivityRecord) -> list[Row]:

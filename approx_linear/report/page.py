@@ -14,8 +14,7 @@ import jinja2
 from approx_linear._version import __version__
 from approx_linear.formats.files import write_file
 from approx_linear.formats.names import printable
-from approx_linear.multipliers.parts import COSTS
-from approx_linear.report.export import METRICS, facts
+from approx_linear.report.facts import cost_columns, fact, facts, metric_columns
 from approx_linear.report.records import (
     Record,
     SearchRecord,
@@ -24,15 +23,9 @@ from approx_linear.report.records import (
     SweepRow,
 )
 from approx_linear.report.text import UNCONFIRMED, UNKNOWN, covered, fixed, joined, unsaid
+from approx_linear.report.views import Highlight, View
 
 _NO_FIGURES = "The figures need matplotlib; run `pip install 'approx_linear[report]'`"
-_HEADINGS = {
-    **{key: key.upper() for key in METRICS},
-    "bias": "Bias",
-    "power_mw": "Power, mW",
-    "area_um2": "Area, µm²",
-    "delay_ns": "Delay, ns",
-}
 _PIXELS_PER_INCH = 130
 
 
@@ -42,9 +35,14 @@ class _Section(NamedTuple):
 
 
 def write_html(
-    records: Sequence[Record], path: str | os.PathLike[str], title: str, metric: str
+    records: Sequence[Record],
+    path: str | os.PathLike[str],
+    title: str,
+    metric: str,
+    highlight: Highlight,
 ) -> None:
     sections = _sections(records)
+    view = View.of(records, metric, "energy", highlight)
     can_draw = importlib.util.find_spec("matplotlib") is not None
     if not can_draw:
         warnings.warn(f"{_NO_FIGURES}. The page has only its tables", stacklevel=3)
@@ -53,7 +51,7 @@ def write_html(
         metric=metric,
         sections=sections,
         error_maps=_error_maps(sections) if can_draw else [],
-        draw=partial(_draw, metric=metric) if can_draw else None,
+        draw=partial(_draw, view=view) if can_draw else None,
     )
     write_file(path, page.encode())
 
@@ -87,7 +85,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"fixed": fixed, "fact": _fact, "data_url": _data_url, "joined": joined}
+    environment.filters |= {"fixed": fixed, "fact": fact, "data_url": _data_url, "joined": joined}
     environment.globals |= {
         "covered": covered,
         "facts": facts,
@@ -103,12 +101,12 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _draw(record: Record, metric: str) -> dict[str, Any]:
+def _draw(record: Record, view: View) -> dict[str, Any]:
     import matplotlib
 
     from approx_linear.report.figures import plot
 
-    file, figure = io.BytesIO(), plot(record, None, metric)
+    file, figure = io.BytesIO(), plot(record, None, view)
     with matplotlib.rc_context({"svg.hashsalt": "approx_linear"}):  # The same bytes each time.
         figure.savefig(file, format="svg", metadata={"Date": None})
     return {"svg": file.getvalue(), "width": round(_PIXELS_PER_INCH * figure.get_figwidth())}
@@ -127,8 +125,8 @@ def _error_maps(sections: Sequence[_Section]) -> list[tuple[str, Any]]:
 
 def _fact_columns(sweep: SweepRecord) -> dict[str, str]:
     """The heading of every error metric, and of each cost that some multiplier has."""
-    costs = [c for c in COSTS if any(getattr(row.multiplier, c, None) for row in sweep.rows)]
-    return {key: _HEADINGS[key] for key in (*METRICS, *costs)}
+    stated = (facts(row.multiplier) for row in sweep.rows)
+    return metric_columns() | cost_columns(stated, (row.cost for row in sweep.rows))
 
 
 def _in_page_order(sweep: SweepRecord) -> list[SweepRow]:
@@ -150,11 +148,3 @@ def _thriftiest_single(search: SearchRecord) -> SweepRow | None:
 
 def _data_url(image: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
-
-
-def _fact(value: float | None, key: str = "") -> str:
-    if value is None:
-        return UNKNOWN
-    if key in ("ep", "mre"):
-        return f"{value:.2%}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from approx_linear.analysis.synthesis import Cost
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.assignment import Assignment
 from approx_linear.multipliers import Multiplier
@@ -18,7 +19,13 @@ class EnergyMeasure(Protocol):
     @property
     def is_proxy(self) -> bool: ...
 
-    def of(self, value: Arithmetic | Multiplier | None, /) -> float | None: ...
+    def of(
+        self, value: Arithmetic | Multiplier | None, layer: str | None = None, /
+    ) -> float | None:
+        """The energy of a product in that layer, or else over the whole model."""
+
+    def cost(self, value: Arithmetic | Multiplier | None, /) -> Cost | None:
+        """None unless the study synthesised it."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,8 @@ class SweepRow:
     """What each of the setup's `layers` computed."""
     formats: str = ""
     """Those of input and weight, as `Setup.formats` gives them."""
+    cost: Cost | None = None
+    """What synthesis found, if the study asked for it."""
 
     @property
     def arithmetic(self) -> Arithmetic | None:

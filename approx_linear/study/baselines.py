@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from torch import nn
 
 from approx_linear.arithmetic import Arithmetic
+from approx_linear.formats.codes import MIN_BITS
 from approx_linear.multipliers import Multiplier, multiplier
+from approx_linear.multipliers.builtin import exact_name
 from approx_linear.report.records import SweepRecord, SweepRow
 from approx_linear.study.candidates import Candidate, named_apart, usable
 from approx_linear.study.energy import circuit_of, exact_twin, is_exact
@@ -21,7 +23,7 @@ _MUCH = 0.05  # Of the float score.
 
 
 def baselines_for(
-    model: nn.Module, layers: Sequence[str], candidates: Sequence[Candidate]
+    model: nn.Module, layers: Sequence[str], candidates: Sequence[Candidate], narrower: bool = False
 ) -> list[Candidate]:
     """The exact built-in in each candidate's formats, unless that is a candidate itself."""
     values = [c.value for c in candidates if c.value is not None]
@@ -37,7 +39,30 @@ def baselines_for(
     distinct: dict[tuple[Arithmetic, ...], Candidate] = {}
     for baseline in usable(fit(model, layers, wanted)):
         distinct.setdefault(tuple(baseline.arithmetics.values()), baseline)
-    return named_apart(distinct.values(), [FLOAT, *names])
+    found = named_apart(distinct.values(), [FLOAT, *names])
+    return found + (_narrower(model, layers, [*found, *candidates]) if narrower else [])
+
+
+def exact_candidate(model: nn.Module, layers: Sequence[str], exact: Multiplier) -> Candidate:
+    """In the layers' own formats, or else in those that follow the multiplier."""
+    (found,) = fit(model, layers, [Candidate.of(exact)])
+    return fit(model, layers, [Candidate.of(Arithmetic(exact))])[0] if found.error else found
+
+
+def _narrower(
+    model: nn.Module, layers: Sequence[str], entries: Sequence[Candidate]
+) -> list[Candidate]:
+    """The exact built-ins below the entries' widths: what an approximation really has to beat."""
+    circuits = [circuit_of(entry.value) for entry in entries if entry.value is not None]
+    names = [
+        exact_name((min(m.bits[0], width), min(m.bits[1], width)), m.signs)
+        for m in circuits
+        if not m.is_float
+        for width in range(max(m.bits) - 1, MIN_BITS - 1, -1)
+    ]
+    taken = {entry.name for entry in entries}
+    wanted = (multiplier(name) for name in dict.fromkeys(names) if name not in taken)
+    return usable(exact_candidate(model, layers, exact) for exact in wanted)
 
 
 def _twin(value: Arithmetic | Multiplier) -> Arithmetic | Multiplier:
@@ -48,7 +73,12 @@ def _twin(value: Arithmetic | Multiplier) -> Arithmetic | Multiplier:
 def warn_of_lossy_baselines(sweep: SweepRecord) -> None:
     """A float score of 0, such as a distance from the float model, gives no scale to judge by."""
     scale = abs(sweep.setup.float_score) or math.inf
-    for row in sweep.rows[1:]:
+    # Beside synthesised costs, the narrower exact rows are there to show what they lose.
+    widths = {
+        row.name: sum(row.multiplier.bits) for row in sweep.rows if row.cost and row.multiplier
+    }
+    widest = max(widths.values(), default=0)
+    for row in (row for row in sweep.rows[1:] if widths.get(row.name, widest) == widest):
         if row.drop is None or row.drop <= _MUCH * scale or not row.arithmetics:
             continue
         if is_exact(circuit_of(row.arithmetics[0])):

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -11,10 +11,20 @@ from typing import NamedTuple, TypeAlias
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
-from approx_linear.formats.hdl.design import parts_of_others
+from approx_linear.formats.hdl.design import is_design, parts_of_others
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.study.energy import has_builtin_name
+from approx_linear.study.ranges import (
+    ALL_BUILTINS,
+    Parameters,
+    builtins,
+    label,
+    own_parameters,
+    parameters,
+    spelled_out,
+    variant,
+)
 
 Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
 Sheet: TypeAlias = list[costs.Row]
@@ -106,13 +116,14 @@ def _text(text: str) -> Iterator[Candidate]:
     """A text such as "circuits/; weight_format=int4" gives its fields to every circuit there."""
     try:
         source, fields = parse(text)
+        several = _several(source)
     except ValueError as error:
         yield Candidate(text, None, str(error))
         return
-    if not _is_on_disk(source):
+    if several is None:
         yield _attempt(text, partial(resolve, text))
         return
-    for found in _expand(source):
+    for found in several:
         if found.multiplier is None or not fields:
             yield found
         else:
@@ -120,12 +131,51 @@ def _text(text: str) -> Iterator[Candidate]:
             yield _attempt(name, partial(with_fields, found.multiplier, fields, name))
 
 
+def _several(source: str) -> list[Candidate] | None:
+    """What a file, a folder or a text with ranges holds, or None for one plain name."""
+    if _is_on_disk(source):
+        return list(_expand(source))
+    place, _, settings = source.rpartition(":")
+    if "=" in settings and _is_on_disk(place):
+        return _with_parameters(Path(place).expanduser(), parameters(settings))
+    names = spelled_out(source)
+    if source.partition(":")[0].strip() == ALL_BUILTINS:
+        names = [name for each in names for name in builtins(each)]
+    elif names == [source]:
+        return None
+    # A setting need not exist at every width of a range.
+    found = [_attempt(name, partial(resolve, name)) for name in names]
+    return usable(found) or found[:1]
+
+
+def _with_parameters(path: Path, settings: list[Parameters]) -> list[Candidate]:
+    """Each design of a folder takes the parameters that it has, and comes once for each setting."""
+    if not path.is_dir():
+        return [_attempt(label(path.name, s), partial(variant, path, s)) for s in settings]
+    found: list[Candidate] = []
+    varied, unused = set(), set(settings[0])
+    designs = [f for f in sorted(path.iterdir()) if not _is_passed_over(f) and is_design(f)]
+    parts = parts_of_others(designs)
+    for file in (design for design in designs if design not in parts):
+        names = own_parameters(file, settings[0])
+        own = {
+            label(file.name, kept): kept for kept in ({n: s[n] for n in names} for s in settings)
+        }
+        if names:
+            found += (_attempt(name, partial(variant, file, each)) for name, each in own.items())
+            varied.add(file)
+            unused -= {*names}
+    if unused:
+        raise ValueError(f"no design in {path} has the parameter {min(unused)}; leave it out")
+    return [*found, *_folder(path, varied)]
+
+
 def _is_on_disk(item: str | os.PathLike[str]) -> bool:
     """A built-in's name hides a file's. `Path.exists` would raise on a name that is too long."""
     return bool(item) and item not in BUILTINS and os.path.exists(Path(item).expanduser())  # noqa: PTH110
 
 
-def _folder(folder: Path) -> Iterator[Candidate]:
+def _folder(folder: Path, done: Collection[Path] = ()) -> Iterator[Candidate]:
     files = [file for file in sorted(folder.iterdir()) if not _is_passed_over(file)]
     sheets = [file for file in files if costs.is_sheet(file)]
     parts = parts_of_others(files)
@@ -136,7 +186,7 @@ def _folder(folder: Path) -> Iterator[Candidate]:
         except ValueError as error:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
     for file in files:
-        if file not in sheets:
+        if file not in sheets and file not in done:
             found = _file(file, sheet)
             yield from (each for each in found if not each.error or file not in parts)
 

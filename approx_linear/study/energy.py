@@ -1,18 +1,22 @@
 """The energy of a model's products, relative to those of one reference circuit."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from approx_linear.analysis.synthesis import Cost
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.multipliers.base import SIGN_MAGNITUDE
 from approx_linear.multipliers.builtin import _from_name, builtin_name, exact_name
+from approx_linear.multipliers.parts import COSTS
 
 # Mitchell's and Kulkarni's designs add up no array of single bit products, so they have no proxy.
 _ARRAYS = ("exact", "truncated", "perforated", "broken_array", "drum")
+_MOST_OVER_EXACT = 2.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Energy:
         caveat = "" if is_exact(self.reference) else ", which is not exact"
         return f"{measure} relative to {self.reference.name}{caveat}"
 
-    def of(self, value: Arithmetic | Multiplier | None) -> float | None:
+    def of(self, value: Arithmetic | Multiplier | None, layer: str | None = None) -> float | None:
         """The energy of one product, or None if it is not known.
 
         A narrow format is charged the whole circuit that it runs in.
@@ -50,6 +54,9 @@ class Energy:
             for each in (circuit_of(value), self.reference)
         )
         return None if own is None or not unit else own / unit
+
+    def cost(self, value: Arithmetic | Multiplier | None) -> Cost | None:
+        return None
 
 
 def circuit_of(value: Arithmetic | Multiplier) -> Multiplier:
@@ -71,6 +78,39 @@ def choose_energy(multipliers: Sequence[Multiplier], reference: Multiplier | Non
         return Energy(min(exact, key=lambda m: (-sum(m.bits), m.power_mw), default=None))
     counted = [m for m in multipliers if partial_product_bits(m) is not None]
     return Energy(exact_twin(max(counted, key=lambda m: sum(m.bits))) if counted else None)
+
+
+def warn_of_mixed_costs(multipliers: Sequence[Multiplier]) -> None:
+    """By the technologies that they state, or else by a power that cannot be of the same one."""
+    costed = [m for m in multipliers if any(getattr(m, cost) is not None for cost in COSTS)]
+    groups: dict[str | None, list[str]] = {}
+    for m in costed:
+        groups.setdefault(m.technology, []).append(m.name)
+    if len(groups) > 1:
+        problem = "the costs are of different technologies or flows: " + "; ".join(
+            f"{'none stated' if label is None else label} for {', '.join(names[:3])}"
+            + f" and {len(names) - 3} more" * (len(names) > 3)
+            for label, names in groups.items()
+        )
+    elif None not in groups or (problem := _implausible(costed)) is None:
+        return
+    warnings.warn(
+        f"{problem}. Pass synthesize=True to cost all in one flow, or if they do compare, give "
+        "them one technology",
+        stacklevel=2,
+    )
+
+
+def _implausible(costed: Sequence[Multiplier]) -> str | None:
+    powers = [(m.power_mw, m) for m in costed if m.power_mw and not m.is_float]
+    for unit, exact in ((power, m) for power, m in powers if is_exact(m)):
+        for power, m in powers:
+            if power > _MOST_OVER_EXACT * unit and sum(m.bits) <= sum(exact.bits):
+                return (
+                    f"{m.name} takes {power / unit:.3g} times the power of the exact {exact.name}, "
+                    "so their costs may be of different technologies"
+                )
+    return None
 
 
 def exact_twin(m: Multiplier) -> Multiplier:

@@ -31,6 +31,7 @@ class Explorer:
         self._energies = np.array([setup.energy.of(c.value) for c in options], dtype=float)
         self._blocks = seeds.blocks_for(setup.layers, len(options), left // 2)
         self._macs = np.array([sum(setup.macs[n] for n in b) for b in self._blocks], dtype=float)
+        self._by_block = np.array([[self._spent(b, c) for c in options] for b in self._blocks])
         self._bar: Iterator[int] = iter(())
         self.points: dict[Genes, Point] = {}
         self.left = left + len(options)  # Measuring the uniform ones again takes these back.
@@ -52,7 +53,7 @@ class Explorer:
 
         self._bar = self._scorer.progress(range(self.left), "Search")
         next(self._bar, None)
-        path = seeds.predicted_front(np.outer(self._macs, self._energies), drops)
+        path = seeds.predicted_front(self._by_block, drops)
         path.sort(key=lambda step: abs(step[1] - max_drop))
         self._measure([genes for genes, _ in path[:POPULATION]])
 
@@ -76,7 +77,7 @@ class Explorer:
 
     def _refine(self, drops: Floats, max_drop: float) -> None:
         """NSGA-II spreads its effort along the front. This spends the rest on the best point."""
-        energies = np.outer(self._macs, self._energies)
+        energies = self._by_block
         while self.left and (within := [g for g, p in self.points.items() if p.drop <= max_drop]):
             neighbours = seeds.thriftier_neighbours(min(within, key=self._energy), energies, drops)
             batch = list(islice((g for g in neighbours if g not in self.points), _REFINED_AT_ONCE))
@@ -115,7 +116,12 @@ class Explorer:
         )
 
     def _energy(self, genes: Genes) -> float:
-        return float(np.average(self._energies[list(genes)], weights=self._macs))
+        return float(self._by_block[range(len(genes)), genes].sum() / self._macs.sum())
+
+    def _spent(self, block: seeds.Block, option: Candidate) -> float:
+        """The energy of all the block's products."""
+        macs, energy = self._setup.macs, self._setup.energy
+        return sum(macs[layer] * (energy.of(option.value, layer) or 0) for layer in block)
 
 
 def _is_multiplier_enough(option: Candidate) -> bool:

@@ -2,12 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
+from approx_linear.formats.files import write_file
 from approx_linear.report.export import write_csv
+from approx_linear.report.latex import latex
 from approx_linear.report.page import write_html
 from approx_linear.report.printing import search_text, sensitivity_text, sweep_text
 from approx_linear.report.records import Record, SearchRecord, SensitivityRecord, SweepRecord
+from approx_linear.report.verilog import write_verilog
+from approx_linear.report.views import Axis, Highlight, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,18 +34,37 @@ class _Reported:
         *others: Result,
         title: str = "Approximate multipliers",
         metric: str = "Score",
+        highlight: Highlight = (),
     ) -> None:
         """Writes one self-contained page of this result and `others`. `metric` names the score.
 
         A search brings its sweep and its sensitivities, unless `others` has those.
         """
-        write_html([cast(Record, self), *others], path, title, metric)
+        write_html([cast(Record, self), *others], path, title, metric, highlight)
 
-    def plot(self, ax: "Axes | None" = None, *, metric: str = "Score") -> "Figure":
-        """Score against energy, or a sensitivity's heat map, on `ax` or in a new figure."""
+    def to_latex(self, path: str | os.PathLike[str] | None = None, *, metric: str = "Score") -> str:
+        """The table as a `tabular` for booktabs, which is also written to `path`."""
+        text = latex(cast(Record, self), metric)
+        if path is not None:
+            write_file(path, text.encode())
+        return text
+
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        metric: str = "Score",
+        axis: Axis = "energy",
+        highlight: Highlight = (),
+    ) -> "Figure":
+        """Score against the cost `axis`, or a sensitivity's heat map, on `ax` or in a new figure.
+
+        `highlight` holds the multipliers to set apart, or their names, or globs.
+        """
         from approx_linear.report.figures import plot
 
-        return plot(cast(Record, self), ax, metric)
+        record = cast(Record, self)
+        return plot(record, ax, View.of([record], metric, axis, highlight))
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +76,10 @@ class Sweep(SweepRecord, _Reported):
         from approx_linear.report.figures import error_maps
 
         return error_maps({r.name: r.multiplier for r in self.rows if r.multiplier is not None})
+
+    def to_verilog(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes a file for each circuit on the Pareto front."""
+        return write_verilog(self, folder)
 
     def __repr__(self) -> str:
         return sweep_text(self)
@@ -71,6 +99,10 @@ class Search(SearchRecord, _Reported):
 
     sweep: Sweep
     sensitivity: Sensitivity
+
+    def to_verilog(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes a file for each circuit of the best assignment, which names its layers."""
+        return write_verilog(self, folder)
 
     def __repr__(self) -> str:
         return search_text(self)

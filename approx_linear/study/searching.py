@@ -9,11 +9,13 @@ from typing import Any
 
 from torch import nn
 
+from approx_linear.analysis.synthesis import Liberty
 from approx_linear.arithmetic import ArithmeticLike, resolve
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import Point, Setup
 from approx_linear.study.baselines import FLOAT, baselines_for, users_level
 from approx_linear.study.candidates import Candidate, Multipliers, gather, named_apart, usable
+from approx_linear.study.costing import Costing
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
 from approx_linear.study.keys import ArithmeticKeys
@@ -41,6 +43,8 @@ def search(
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
+    synthesize: bool | Liberty = False,
+    workload: Iterable[Any] | None = None,
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -60,17 +64,20 @@ def search(
     """
     _check(example, max_drop, budget, seed, confirm)
     settings = Settings("search", evaluate, store, data, progress, distributed)
+    costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 
     def run(stage: Stage) -> Search:
         scope = find_scope(model, layers, attention, matmul, example)
         candidates = fit(model, scope.layers, given)
-        energy = _energy_for(candidates, reference)
         if not any(scope.macs.values()):
             raise ValueError(
                 f"the example reaches none of the layers {scope.layers}; pass one that does"
             )
-        baselines = _baselines(model, scope.layers, candidates, energy, reference)
+        baselines = baselines_for(model, scope.layers, candidates, narrower=bool(costing))
+        synthesised = costing and costing.energy(model, scope, [*baselines, *candidates], reference)
+        energy = synthesised or _energy_for(candidates, reference)
+        baselines = _with_reference(model, scope.layers, baselines, candidates, energy, reference)
         options = _options(baselines, candidates, energy)
         least = _least_budget([*baselines, *candidates], budget)
 
@@ -129,15 +136,15 @@ def _energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | Non
     return energy
 
 
-def _baselines(
+def _with_reference(
     model: nn.Module,
     names: Sequence[str],
+    baselines: list[Candidate],
     candidates: Sequence[Candidate],
     energy: Energy,
     reference: ArithmeticLike | None,
 ) -> list[Candidate]:
-    """Those of a sweep, and the reference circuit, which a layer may fall back on."""
-    baselines = baselines_for(model, names, candidates)
+    """The baselines, and the reference circuit, which a layer may fall back on."""
     taken = [entry.name for entry in (*baselines, *candidates)]
     offered = {*taken, *(m.name for m in circuits([*baselines, *candidates]))}
     if energy.reference is not None and energy.reference.name not in offered:
@@ -165,12 +172,15 @@ def _options(
     if len(unknown) == len(candidates):
         reason = next((f" ({c.error})" for c in candidates if c.error), "")
         raise ValueError(
-            f"no multiplier has a known energy{reason}; give them power_mw, or pass built-ins"
+            f"no multiplier has a known energy{reason}; give them power_mw, pass built-ins, or "
+            "pass designs with synthesize=True"
         )
     if unknown:
+        has_gates = any(m._rtl for m in circuits(c for c in candidates if c.name in unknown))
+        advice = "; synthesize=True costs designs and built-ins alike" * has_gates
         warnings.warn(
             f"the search leaves out {', '.join(unknown)}: not usable, or of unknown energy by the "
-            f"measure '{energy.label}'",
+            f"measure '{energy.label}'{advice}",
             stacklevel=users_level(),
         )
     known = [c for c in (*baselines, *candidates) if energy.of(c.value) is not None]

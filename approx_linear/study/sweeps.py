@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from approx_linear.analysis.synthesis import Liberty
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.multipliers import Multiplier
 from approx_linear.report.records import SensitivityRow, Setup, SweepRow
 from approx_linear.study.baselines import FLOAT, baselines_for, warn_of_lossy_baselines
 from approx_linear.study.candidates import Candidate, Multipliers, gather, usable
-from approx_linear.study.energy import Energy, choose_energy, circuit_of
+from approx_linear.study.costing import Costing
+from approx_linear.study.energy import Energy, choose_energy, circuit_of, warn_of_mixed_costs
 from approx_linear.study.mappings import UnsignedMapping, mapped
 from approx_linear.study.results import Sensitivity, Sweep
 from approx_linear.study.scope import find_scope, fit
@@ -32,6 +34,8 @@ def sweep(
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
+    synthesize: bool | Liberty = False,
+    workload: Iterable[Any] | None = None,
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -53,6 +57,10 @@ def sweep(
     Energy is relative to `reference`, by default an exact circuit among the multipliers. `mapping`
     runs an unsigned circuit with a "zero_point", as "sign_magnitude", or in "both" ways.
 
+    `synthesize` costs every circuit in one flow, in place of the figures that it came with: True
+    for generic cells, or a Liberty file. Narrower exact multipliers then join the baselines.
+    `workload` holds batches of inputs, under whose operands the switching is counted.
+
     Each score goes at once to `store`: a file, True for the cache, or False for nowhere. A study
     that was interrupted resumes from there. The scores of a finished one are used again only if
     `data` names what `evaluate` measures; change the name when that changes.
@@ -60,13 +68,15 @@ def sweep(
     Under torch.distributed, all ranks must call it. They share the work, and all get the result.
     """
     settings = Settings("sweep", evaluate, store, data, progress, distributed)
+    costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 
     def run(stage: Stage) -> Sweep:
         scope = find_scope(model, layers, attention, matmul, example)
         candidates = fit(model, scope.layers, given)
-        energy = energy_for(candidates, reference)
-        baselines = baselines_for(model, scope.layers, candidates)
+        baselines = baselines_for(model, scope.layers, candidates, narrower=bool(costing))
+        synthesised = costing and costing.energy(model, scope, [*baselines, *candidates], reference)
+        energy = synthesised or energy_for(candidates, reference)
         scorer = Scorer(stage, settings)
         setup = scope.setup(energy, scorer.float_score, higher_is_better)
         result = run_sweep(scorer, setup, baselines, candidates)
@@ -88,6 +98,8 @@ def sensitivity(
     higher_is_better: bool = True,
     reference: ArithmeticLike | None = None,
     mapping: UnsignedMapping = "zero_point",
+    synthesize: bool | Liberty = False,
+    workload: Iterable[Any] | None = None,
     store: StorePath = True,
     data: str | None = None,
     progress: bool = True,
@@ -98,12 +110,14 @@ def sensitivity(
     The arguments are those of `sweep`.
     """
     settings = Settings("sensitivity", evaluate, store, data, progress, distributed)
+    costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers), mapping, [])
 
     def run(stage: Stage) -> Sensitivity:
         scope = find_scope(model, layers, attention, matmul, example)
         candidates = fit(model, scope.layers, given)
-        energy = energy_for(candidates, reference)
+        synthesised = costing and costing.energy(model, scope, candidates, reference)
+        energy = synthesised or energy_for(candidates, reference)
         scorer = Scorer(stage, settings)
         setup = scope.setup(energy, scorer.float_score, higher_is_better)
         result = run_sensitivity(scorer, setup, candidates, [(name,) for name in scope.layers])
@@ -119,6 +133,7 @@ def circuits(candidates: Iterable[Candidate]) -> list[Multiplier]:
 
 def energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | None) -> Energy:
     unit = None if reference is None else circuit_of(resolve(reference))
+    warn_of_mixed_costs([*circuits(candidates), *filter(None, [unit])])
     return choose_energy(circuits(candidates), unit)
 
 
@@ -138,7 +153,8 @@ def run_sweep(
         score, formats = next(scores), setup.formats(entry.arithmetics)
         figures = score, setup.drop(score), setup.energy.of(entry.value)
         row = SweepRow(entry.name, entry.multiplier, *figures, is_baseline=index < len(baselines))
-        rows.append(replace(row, arithmetics=tuple(entry.arithmetics.values()), formats=formats))
+        row = replace(row, arithmetics=tuple(entry.arithmetics.values()), formats=formats)
+        rows.append(replace(row, cost=setup.energy.cost(entry.value)))
     result = Sweep(setup, tuple(rows))
     warn_of_lossy_baselines(result)
     return result

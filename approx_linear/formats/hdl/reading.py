@@ -19,9 +19,10 @@ from approx_linear.formats.hdl.design import Design, elaborate
 from approx_linear.formats.hdl.netlist import MAX_PRODUCT_BITS, Netlist
 from approx_linear.formats.hdl.ports import Bus, Ports
 from approx_linear.formats.hdl.writing import from_netlist
-from approx_linear.formats.inference import Hints
+from approx_linear.formats.inference import Hints, Reading
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
+from approx_linear.formats.rtl import WRITTEN_BY
 from approx_linear.formats.wiring import Evaluate, Wiring
 from approx_linear.toolchain.probe import Probe
 
@@ -56,7 +57,10 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
             yield from _possible_outputs(design, x, w, bits, options)
 
     subject = circuits.Subject(design.name, design.label, bits, (x.signed, w.signed), outputs)
-    reading = circuits.read_signs(evaluate, subject, hints, wiring)
+    if design.text.startswith(f"// {WRITTEN_BY}") and (hints, wiring) == (Hints(), Wiring()):
+        reading = Reading(bits, subject.declared, offset=False, pattern_bits=0, distance=0.0)
+    else:
+        reading = circuits.read_signs(evaluate, subject, hints, wiring)
     netlist = rewired(reading.signs)
     netlist = netlist.with_product(netlist.product[: reading.pattern_bits or None])
     found: TruthTable | CModel
@@ -68,9 +72,9 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         found = trials.integer_model(Probe(in_c, None, options.timeout), reading)
     if options.ports is None and not hints.is_adder:
         circuits.note_operand_order((x.name, w.name), design.name)
-    return NamedCircuit(
-        design.name, found, costs, from_netlist(netlist, reading.signs, design.name)
-    )
+    settings = ", ".join(f"{name}={value}" for name, value in options.parameters.items())
+    summary = f"The gates of {design.name}" + f" with {settings}" * bool(settings) + "."
+    return NamedCircuit(design.name, found, costs, from_netlist(netlist, reading.signs, summary))
 
 
 @contextmanager

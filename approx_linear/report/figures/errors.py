@@ -64,7 +64,7 @@ def error_maps(multipliers: Mapping[str, Multiplier]) -> Figure:
     shown = {name: found for name, found in maps.items() if not found.is_blank} or maps
     columns = min(len(shown), _COLUMNS)
     rows, scale = math.ceil(len(shown) / columns), 1.5 if len(shown) == 1 else 1
-    figure = Figure((2.9 * columns * scale, 2.3 * rows * scale), layout="constrained")
+    figure = style.PaperFigure((2.9 * columns * scale, 2.3 * rows * scale), layout="constrained")
     for index, (name, found) in enumerate(shown.items(), start=1):
         ax = figure.add_subplot(rows, columns, index)
         half_x = (found.x[1] - found.x[0]) / (found.errors.shape[0] - 1) / 2

@@ -12,12 +12,15 @@ from approx_linear.report.figures import style
 from approx_linear.report.figures.style import DARK, LABEL, LIGHT, LITERAL, SMALL
 from approx_linear.report.records import SensitivityRecord
 from approx_linear.report.text import UNKNOWN, covered
+from approx_linear.report.views import View
 
 _MOST_NUMBERED_LAYERS = 14
 _DECADES = 2  # Of drops that the colours tell apart, below the largest.
 
 
-def heat_map(sensitivity: SensitivityRecord, given: Axes | None, metric: str) -> Axes:
+def heat_map(sensitivity: SensitivityRecord, given: Axes | None, view: View) -> Axes:
+    if view.axis != "energy":
+        raise ValueError(f"axis is {view.axis!r}, but a heat map has no cost axis; leave it out")
     layers = sensitivity.setup.layers
     energies = {row.name: row.energy for row in sensitivity.rows if row.error is None}
     if not energies:
@@ -64,7 +67,11 @@ def heat_map(sensitivity: SensitivityRecord, given: Axes | None, metric: str) ->
         each.tick_params(length=0, labelsize=LABEL - 1)
         each.spines[:].set_visible(False)
 
+    for name, label in zip(names, ax.get_yticklabels(), strict=True):
+        if name in view.highlighted:
+            label.set(weight="bold", color=style.PURPLE)
+
     bar = ax.figure.colorbar(mesh, ax=ax, format="%g", aspect=30, pad=0.04)
-    bar.set_label(f"{printable(metric)} drop", fontsize=LABEL, **LITERAL)
+    bar.set_label(f"{printable(view.metric)} drop", fontsize=LABEL, **LITERAL)
     bar.ax.tick_params(labelsize=LABEL - 1)
     return ax
