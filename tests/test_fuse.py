@@ -131,6 +131,25 @@ def test_multipliers_are_swapped_without_tracing_again(device, monkeypatch):
     assert fused.fused_layers == ["stem", "depthwise", "head"]
 
 
+def test_a_study_traces_once_and_keeps_its_scores_apart(tmp_path, monkeypatch):
+    x, names = values(4, 3, 8, 8, dtype=torch.bfloat16), ["drum", "mitchell"]
+    traces, trace = [], fx.Tracer.trace
+    net = prepared(residual_net(), x)
+
+    def evaluate(model):
+        return model(x).double().sum()
+
+    def scores(**options):
+        result = al.sweep(net, names, evaluate, store=tmp_path / "s", data="x", **options)
+        return [row.score for row in result.rows if row.name in names]
+
+    monkeypatch.setattr(fx.Tracer, "trace", lambda *given: traces.append(1) or trace(*given))
+    unfused, fused = scores(), scores(fuse=True)
+    assert len(traces) == 1
+    assert fused == [evaluate(al.fuse(al.convert(net, name), x)).item() for name in names]
+    assert fused != unfused
+
+
 def _encoder(net, x):
     y = net.norm(x)
     x = x + net.attention(y, y, y, need_weights=False)[0]
@@ -255,6 +274,12 @@ def test_it_says_what_is_missing():
     assert torch.equal(fused(x), net(x))
     with pytest.raises(RuntimeError, match="training mode"):
         fused.train()(x)
+
+
+def test_compiling_leaves_it_as_it_is():
+    x = values(2, 3, 8, 8, dtype=torch.bfloat16)
+    fused = al.fuse(prepared(residual_net(), x), x)
+    assert torch.equal(torch.compile(fused, backend="eager")(x), fused(x))
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -14,6 +15,7 @@ from approx_linear.analysis.ranks import Ranks
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.assignment import Assignment
 from approx_linear.models.batches import device_of
+from approx_linear.models.fusion import Fusion
 from approx_linear.models.progress import progress
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import Circuit
@@ -42,6 +44,7 @@ class Settings:
     data: str | None
     progress: bool
     distributed: bool
+    fuse: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.evaluate):
@@ -65,6 +68,7 @@ class Scorer:
         self._stage, self._settings = stage, settings
         self._ranks, self._keys = Ranks(settings.distributed), ArithmeticKeys()
         self._scores: dict[str, float] = {}
+        self._fused = Fusion(stage.model).applied if settings.fuse else nullcontext
 
         starts = self._ranks.gather(self._start)
         self.float_score, context = starts[0]
@@ -117,7 +121,7 @@ class Scorer:
         if not math.isfinite(score):
             raise ValueError(f"evaluate gives the float model {score}; return a finite score")
         study = settings.study if settings.data is None else None
-        return score, digest(model, study, settings.data, f"{score:.6g}")
+        return score, digest(model, study, settings.data, f"{score:.6g}", settings.fuse)
 
     def _score_once(self, trial: Trial) -> float:
         """On the first rank, for all of them."""
@@ -147,7 +151,7 @@ class Scorer:
         model = self._stage.model
         device = device_of(model)
         gpus = [device.index] if device is not None and device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.no_grad():
+        with torch.random.fork_rng(gpus), torch.no_grad(), self._fused():
             torch.default_generator.manual_seed(0)
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(0)

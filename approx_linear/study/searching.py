@@ -49,6 +49,7 @@ def search(
     data: str | None = None,
     progress: bool = True,
     distributed: bool = True,
+    fuse: bool = False,
 ) -> Search:
     """Finds the multiplier for each layer that gives the least energy within `max_drop`.
 
@@ -63,7 +64,7 @@ def search(
     other arguments are those of `sweep`.
     """
     _check(example, max_drop, budget, seed, confirm)
-    settings = Settings("search", evaluate, store, data, progress, distributed)
+    settings = Settings("search", evaluate, store, data, progress, distributed, fuse)
     costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 

@@ -40,6 +40,7 @@ def sweep(
     data: str | None = None,
     progress: bool = True,
     distributed: bool = True,
+    fuse: bool = False,
 ) -> Sweep:
     """Scores the model with each multiplier in every layer, beside float and exact baselines.
 
@@ -48,7 +49,8 @@ def sweep(
     that a layer refuses, gets a row with its error.
 
     `evaluate(model)` returns a score; it is called in eval mode, without gradients. The model keeps
-    its calibrated ranges throughout, and is left as it was found.
+    its calibrated ranges throughout, and is left as it was found. With `fuse` it runs as
+    `approx_linear.fuse` would make it, and is traced only once.
 
     `layers` are globs for the layers to use. `attention` adds the products of attention, and
     `matmul` all others of two activations. An `example` input shows the products in the model's own
@@ -67,7 +69,7 @@ def sweep(
 
     Under torch.distributed, all ranks must call it. They share the work, and all get the result.
     """
-    settings = Settings("sweep", evaluate, store, data, progress, distributed)
+    settings = Settings("sweep", evaluate, store, data, progress, distributed, fuse)
     costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
 
@@ -104,12 +106,13 @@ def sensitivity(
     data: str | None = None,
     progress: bool = True,
     distributed: bool = True,
+    fuse: bool = False,
 ) -> Sensitivity:
     """Scores the model with each multiplier in one layer at a time, and the others in float.
 
     The arguments are those of `sweep`.
     """
-    settings = Settings("sensitivity", evaluate, store, data, progress, distributed)
+    settings = Settings("sensitivity", evaluate, store, data, progress, distributed, fuse)
     costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers), mapping, [])
 

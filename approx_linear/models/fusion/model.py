@@ -55,7 +55,7 @@ class Fused(nn.Module):
         return [name for name, module in self._orig_mod.named_modules() if module in fused]
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._call)(*inputs, **keywords)
         return self._call(*inputs, **keywords)
 

@@ -34,6 +34,11 @@ class Region(StandIn):
         return MethodType(type(self.module).forward, self.module)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(*arguments, **keywords)
+        return self._call(*arguments, **keywords)
+
+    def _call(self, *arguments: Any, **keywords: Any) -> Any:
         is_plain = _is_tracing.get() or torch.is_grad_enabled() or _has_global_hooks()
         call = None if is_plain else Call.of(arguments, keywords)
         program = None if call is None else unintercepted(self._program, call)

@@ -129,7 +129,7 @@ def _fuse_chain(node: fx.Node, flags: dict[torch.device, fx.Node]) -> fx.Node | 
     device, layer = frozen.w.values.device, FusedLayer(frozen, example.dtype, tail)
     if device not in flags:
         with graph.inserting_after(next(iter(graph.nodes))):
-            options = {"dtype": torch.float32, "device": device}
+            options: Any = {"dtype": torch.float32, "device": device}
             flags[device] = graph.call_function(torch.zeros, ((),), options)
     with graph.inserting_before(chain[-1]):
         call = graph.call_function(layer.run, (node.args[0], residual, flags[device]))
