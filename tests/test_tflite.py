@@ -132,6 +132,7 @@ def test_coverage_counts_only_converted_layers(model, codes, device):
     assert {row.name: row.macs for row in found.rows} == PRODUCTS
     assert found.approximate_macs == PRODUCTS["depthwise_conv_2d_2"]
     assert "float" not in str(found)
+    assert not found.uncounted
 
 
 def test_studies(model, codes, device):

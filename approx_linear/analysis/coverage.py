@@ -30,7 +30,8 @@ _MULTIPLIES = re.compile(
     r"mm|matmul|conv(?!ert)|(?<![a-z])linear|attention|transformer|rnn|lstm|gru|dist|fft|ormqr"
     r"|linalg_(?!vector_norm|check)|solve|cholesky|embedding_bag"
 )
-_OF_TORCH = ("aten", "prim", "prims", "quantized", "profiler", "c10d", "_c10d_functional", "fsdp")
+_OF_TORCH = {"aten", "prim", "prims", "quantized", "quantized_decomposed", "profiler"}
+_OF_TORCH |= {"c10d", "_c10d_functional", "fsdp"}
 
 
 @dataclass(frozen=True)

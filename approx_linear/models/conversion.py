@@ -20,6 +20,7 @@ from approx_linear.models.classes import recipe_of
 from approx_linear.models.discovery import Discovery
 from approx_linear.models.listing import Kind, awaited, listing_of
 from approx_linear.models.norms import restore_behind
+from approx_linear.models.quantised.scales import keep_scales, release
 from approx_linear.models.routing import route
 from approx_linear.models.sites import Site, Survey, Unseen, is_expected, products, survey
 from approx_linear.models.snapshot import atomically, evaluating
@@ -68,7 +69,8 @@ def convert(
     The options are those of `ApproxLinear`, and go to every product that is given a multiplier,
     but those of weights not to the others. Parameters, hooks and calibrated ranges stay, and so do
     a layer's formats unless it is given an Arithmetic. So a second call only swaps multipliers.
-    What `recover` did for the products that it names is undone.
+    What `recover` did for the products that it names is undone. In a model that is quantised
+    already, a format that is left out is that of the model's own quantiser.
     """
     root = unwrap(model)
     check_keywords("convert", options, tuple(name for name in OPTIONS if name != "multiplier"))
@@ -88,11 +90,13 @@ def convert(
         _check(choices, options)
 
         restore_behind(root, {site.layer for site in choices})
+        release(root, [site.layer for site, choice in choices.items() if choice is None])
         assign(found, choices, options)
         for module in around if isinstance(root, ApproxModule) else ():
             parents.make_calling(module)
         parents.mark_converted_alone(root)
         _connect(root, found)
+        _keep_scales(root, choices, example)
 
         left = [site for site, m in unsupported.items() if m is not None]
         left = [site for site in left if is_first or site.owner not in _known_exact]
@@ -164,6 +168,19 @@ def _connect(model: nn.Module, found: Survey) -> None:
     route(model, found)
     follow_checkpoints(model)
     parents.keep_unfused(model)
+
+
+def _keep_scales(model: nn.Module, choices: Mapping[Site, Choice], example: Any) -> None:
+    chosen = {site.names[0]: site.layer for site, m in choices.items() if m is not None}
+    layers = {name or "the model": layer for name, layer in chosen.items() if layer is not None}
+    if reasons := keep_scales(model, layers, example):
+        parts = [f"{listed(names)} will {reason}" for reason, names in reasons.items()]
+        warnings.warn(
+            "these layers do not quantise as the model does, so even an exact multiplier changes "
+            f"their outputs: {'; '.join(parts)}. State their formats, or map them to None, to "
+            "silence this warning",
+            stacklevel=3,
+        )
 
 
 def _check(choices: Mapping[Site, Choice], options: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from approx_linear.models.listing import (
 )
 from approx_linear.models.origins import LAYER, Origins, Source
 from approx_linear.models.places import current_place
+from approx_linear.models.quantised.quantisers import keep_origin, weight_quantiser
 from approx_linear.models.redirect import Redirector, by_activations
 from approx_linear.models.roles import Roles
 from approx_linear.models.rules import GroupedProduct, MatrixProduct, learn_operators
@@ -83,6 +84,8 @@ class Discovery(Redirector):
                 stack.enter_context(module.register_forward_pre_hook(self._enter))
                 leave = module.register_forward_hook(self._leave, prepend=True, always_call=True)
                 stack.enter_context(leave)
+                if (quantiser := weight_quantiser(module)) is not None:
+                    stack.enter_context(quantiser.register_forward_hook(keep_origin))
                 registration = registration_of(recipe_of(module).base)
                 if registration and not recipe_of(module).routes and "forward" not in vars(module):
                     vars(module)["forward"] = registration.forward.__get__(module)
@@ -103,7 +106,9 @@ class Discovery(Redirector):
         if not self._running or not can_be_routed(self.module):
             return None
         is_in_model = self._modules_of(self._model).__contains__
-        return current_place(is_in_model, self.module) or None  # torch's own layers have no place.
+        place = current_place(is_in_model, self.module)
+        # torch's own layers have no place, but those of its QAT multiply in their own code.
+        return place if place or has_own_forward(recipe_of(self.module).base) else None
 
     def weight_site(self, source: Source, place: str) -> Any:
         call = self._note_weight(source, weight_call(source.name, place), "weight")

@@ -85,10 +85,10 @@ def set_awaited(module: nn.Module, kind: Kind, state: LayerState | None) -> None
 
 
 def child_at(module: nn.Module, key: str) -> nn.Module | None:
-    """An expert's key has a dot."""
+    """The key of an expert, or of a graph's node, has dots."""
     first, _, rest = key.partition(".")
     child = module._modules.get(first)
-    return child._modules.get(rest) if rest and child is not None else child
+    return child_at(child, rest) if rest and child is not None else child
 
 
 _EMPTY = Listing({})

@@ -27,7 +27,7 @@ from approx_linear.models.rules import (
     Rule,
 )
 from approx_linear.models.tags import inputs_of, tensors_in
-from approx_linear.nn.intercept import Interceptor
+from approx_linear.nn.intercept import Interceptor, is_wrapper
 from approx_linear.nn.parameter import convolve, multiply_by_weight
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -84,6 +84,10 @@ class Redirector(Interceptor):
         if self.roles is not None:
             self.roles.carry(input, output)
 
+    def derive(self, input: Tensor, output: Tensor) -> None:
+        if self.origins is not None and self.origins.of(output) is None:
+            self.origins.follow(Tensor.clone, (input,), _NO_KEYWORDS, [input], [output])
+
     def _follow(self, func: Any, args: Any, kwargs: Mapping[str, Any], out: Any) -> None:
         outputs = tensors_in(args[0] if func is Tensor.__setitem__ else out)
         if outputs:
@@ -97,6 +101,8 @@ class Redirector(Interceptor):
         def call() -> Any:
             return func(*args, **kwargs)
 
+        if any(is_wrapper(argument) for argument in args):
+            return NotImplemented
         if any(isinstance(argument, fx.Proxy) for argument in args):
             raise NotImplementedError(
                 f"{type(self.module).__name__} multiplies in its own code, where symbolic_trace "

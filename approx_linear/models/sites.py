@@ -11,6 +11,8 @@ from torch import fx, jit, nn
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call, weight_key
+from approx_linear.models.quantised import graphs
+from approx_linear.models.quantised.quantisers import is_recurrent
 from approx_linear.models.source import Calls, calls
 from approx_linear.models.twins import product_keys, registration_of, twin_of
 from approx_linear.nn import ApproxModule
@@ -32,7 +34,7 @@ class Site:
     owner: nn.Module
     key: str = ""
     role: str = ""
-    """That of an `Entry`, or "part" for one of the products of a layer that has several."""
+    """That of an `Entry`, "part" in a layer with several products, or "node" in a graph."""
 
     @property
     def layer(self) -> ApproxModule | None:
@@ -135,6 +137,8 @@ def _places(module: nn.Module, known: dict[nn.Module, Calls]) -> list[tuple[Kind
         places.append((Kind.LAYER if has_weight else Kind.ATTENTION, "", ""))
     elif _leaves_products(module, own):
         places.append((Kind.UNSUPPORTED, "", ""))
+    places += [(Kind.LAYER, key, "node") for key in graphs.product_nodes(module)]
+    places += [(Kind.UNSUPPORTED, key, "node") for key in graphs.nodes_without_layer(module)]
     return places + _listed(module, own)
 
 
@@ -223,6 +227,8 @@ def takes_children(module: nn.Module) -> bool:
 
 def _leaves_products(module: nn.Module, own: Calls) -> bool:
     """Whether a module that is no layer multiplies in a way that no conversion reaches."""
+    if is_recurrent(module):
+        return not any(listing_of(part).calls for part in module.modules())
     if own.attention:
         kernel = getattr(getattr(module, "config", None), "_attn_implementation", None)
         if kernel not in _PLAIN_ATTENTION or not takes_children(module):

@@ -10,6 +10,7 @@ from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import device_of
 from approx_linear.models.classes import change_class, recipe_of
 from approx_linear.models.listing import Kind, awaited, set_awaited
+from approx_linear.models.quantised import graphs
 from approx_linear.models.router import Routes
 from approx_linear.models.sites import Site, Survey, attention_keys
 from approx_linear.models.twins import has_own_forward
@@ -60,8 +61,8 @@ def groups(survey: Survey) -> list[list[Site]]:
     """The children of which a module has all or none. The float ones among them are exact."""
     found: dict[tuple[nn.Module, str], list[Site]] = {}
     for site in survey.sites:
-        if site.key:
-            is_joint = site.role in ("part", "qk", "pv")
+        if site.key and site.kind is not Kind.UNSUPPORTED:
+            is_joint = site.role in ("part", "node", "qk", "pv")
             group = site.kind.value if site.role != "part" else ""
             name = group if is_joint else site.key.partition(".")[0]
             found.setdefault((site.owner, name), []).append(site)
@@ -137,6 +138,8 @@ def add_children(sites: list[Site]) -> None:
     missing = [site for site in sites if site.layer is None]
     if missing and sites[0].role == "part":
         _add_parts(owner)
+    elif missing and sites[0].role == "node":
+        graphs.insert_layers(owner)
     elif missing:
         if sites[0].kind is Kind.ATTENTION:
             routes = recipe_of(owner).routes or Routes()
@@ -177,6 +180,9 @@ def remove_children(sites: list[Site]) -> None:
     if sites[0].role == "part" and not recipe_of(owner).is_approximate:
         return  # A class of the user's, with no float form.
     _keep_ranges(owner, {site.key: site.layer for site in sites if site.layer is not None})
+    if sites[0].role == "node":
+        graphs.remove_layers(owner)
+        return
     for site in sites:
         owner._modules.pop(site.key.partition(".")[0], None)
     routes = recipe_of(owner).routes

@@ -25,6 +25,7 @@ from approx_linear.functional.window import AnyWindow, is_planar
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.nn import checkpoint
 from approx_linear.nn.adjustment import Adjustment, check_offset
+from approx_linear.nn.brought import BROUGHT, brought_to
 from approx_linear.nn.frozen import Held, RangeScales, Replay, freeze_weight, suits
 from approx_linear.nn.intercept import current_interceptor, unintercepted
 from approx_linear.nn.observers import Observation, Observer
@@ -128,6 +129,8 @@ class ApproxModule(Configurable, nn.Module):
     def _configured(self, options: dict[str, Any]) -> LayerState:
         """The state that `configure` would give. It raises all that `configure` would."""
         check_keywords(type(self).__name__, options, OPTIONS)
+        if (brought := brought_to(self)) is not None:
+            options = brought.filled(options, self.arithmetic)
         return self._approx.configured(options, weight_rows(self))
 
     def _adopt(self, state: LayerState) -> None:
@@ -339,6 +342,8 @@ class ApproxModule(Configurable, nn.Module):
         try:
             options, ranges, adjustment = checkpoint.read(saved)
             self.ranges = ranges
+            if (brought := brought_to(self)) is not None:
+                vars(self)[BROUGHT] = brought.resumed(self.arithmetic, options["multiplier"])
             self.configure(**options)
             self.adjustment = adjustment
         except (TypeError, ValueError) as error:

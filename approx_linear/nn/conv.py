@@ -7,6 +7,7 @@ from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from approx_linear.functional.window import swap_channels
 from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.intercept import is_wrapper
 from approx_linear.nn.options import check_positional, take_options
 
 
@@ -18,6 +19,8 @@ class _ApproxConv(ApproxModule, _ConvNd):
         self._init_approx(**options)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if is_wrapper(input) or is_wrapper(weight):
+            return super()._conv_forward(input, weight, bias)
         padding: str | tuple[int, ...] = self.padding
         if self.padding_mode != "zeros":
             sides = self._reversed_padding_repeated_twice

@@ -16,6 +16,9 @@ class Interceptor(TorchFunctionMode):
     def carry(self, input: Tensor, output: Tensor) -> None:
         """Tells it of a layer's product, which it has not seen."""
 
+    def derive(self, input: Tensor, output: Tensor) -> None:
+        """Tells it that `output` is `input` quantised, by steps that it may have missed."""
+
 
 def current_interceptor() -> Interceptor | None:
     depth = torch._C._len_torch_function_stack()
@@ -26,6 +29,11 @@ def current_interceptor() -> Interceptor | None:
 def is_intercepted() -> bool:
     depth = torch._C._len_torch_function_stack()
     return depth > 0 and isinstance(torch._C._get_function_stack_at(depth - 1), Interceptor)
+
+
+def is_wrapper(operand: object) -> bool:
+    """Such as Brevitas's QuantTensor: given to torch's function, it calls that again on tensors."""
+    return isinstance(operand, tuple) and hasattr(operand, "__torch_function__")
 
 
 def unintercepted(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
