@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,6 +112,8 @@ def test_a_technology_stays_with_its_costs(tmp_path):
     m = al.multiplier(ROUGH).replace(power_mw=0.1, technology="PDK45")
     m.save(tmp_path / "m.npz")
     al.Assignment({"fc": m}).save(tmp_path / "a.json")
+    stored = al.load(Path(__file__).parent / "data" / "technology_v2.npz")
+    assert (stored, stored.technology) == (al.multiplier("exact_uint2"), "PDK45")
     copies = al.load(tmp_path / "m.npz"), al.Assignment.load(tmp_path / "a.json")["fc"]
     for copy in (*copies, pickle.loads(pickle.dumps(m)), m.swapped(), m.replace(name="other")):
         assert (copy.technology, copy.power_mw) == ("PDK45", 0.1)
