@@ -1,11 +1,17 @@
-// Checks a combinational multiplier against the files that approx_linear.export_vectors wrote.
-// Its ports are, in this order, the first operand, the second operand and the product.
+// Checks a combinational MAC against the files that approx_linear.export_vectors wrote. The ports
+// of the multiplier are, in this order, the first operand, the second operand and the product.
 //
 //   cd vectors
 //   iverilog -DMULTIPLIER=my_module -o check path/to/vectors_tb.v path/to/my_module.v
 //   vvp check
+//
+// If the layer's accumulator is a circuit, add -DADDER=my_adder and its file. Its ports are its two
+// operands and the sum. The bench itself models the integer accumulators that are built in.
 module vectors_tb;
   `include "vectors.vh"
+`ifndef MODELLED_SUM
+  localparam ACCUMULATOR = "exact", CHUNK = K, TREE = 1, ADDER_BITS = 1;
+`endif
   localparam PRODUCT_BITS = X_BITS + W_BITS;
   localparam FIRST_BITS = SWAPPED ? W_BITS : X_BITS;
   localparam MOST_SHOWN = 10;
@@ -23,11 +29,49 @@ module vectors_tb;
 
   `MULTIPLIER under_test (first, second, product);
 
-  reg signed [SUM_BITS-1:0] sum, expected;
-  integer g, m, n, k, wrong;
+  // The adder circuit takes the low bits, and everything above them is exact. So it is enough to add
+  // its error to the exact sum.
+  reg [ADDER_BITS-1:0] a, b;
+`ifdef ADDER
+  wire [ADDER_OUTPUT_BITS-1:0] out;
+  `ADDER adder_under_test (ADDER_SWAPPED ? b : a, ADDER_SWAPPED ? a : b, out);
+  wire signed [ADDER_BITS-1:0] without_carry = out - a - b;
+  wire signed [ADDER_BITS+2:0] of_unsigned = out - a - b;
+  wire signed [ADDER_BITS+2:0] of_signed = $signed(out) - $signed(a) - $signed(b);
+  wire signed [ADDER_BITS+2:0] error =
+      ADDER_OUTPUT_BITS == ADDER_BITS ? without_carry : ADDER_SIGNED ? of_signed : of_unsigned;
+`else
+  wire signed [1:0] error = 0;
+`endif
+
+  localparam signed [127:0] SPAN = 128'sd1 << ADDER_BITS, LEAST = SIGNED ? -SPAN / 2 : 0;
+
+  task add(input signed [127:0] s, input signed [127:0] p, output signed [127:0] next);
+    begin
+      a = s;
+      b = p;
+      #1 next = s + p;
+      if (ACCUMULATOR == "circuit") next = next + error;
+      if (ACCUMULATOR == "wrap") next = ((next - LEAST) & (SPAN - 1)) + LEAST;
+      if (ACCUMULATOR == "saturate")
+        next = next < LEAST ? LEAST : next >= LEAST + SPAN ? LEAST + SPAN - 1 : next;
+      if (ACCUMULATOR == "loa") begin
+        next = (s >>> ADDER_BITS) + (p >>> ADDER_BITS) + ((s & p) >>> (ADDER_BITS - 1) & 128'sd1);
+        next = next << ADDER_BITS | (a | b);
+      end
+    end
+  endtask
+
+  reg signed [127:0] sum, chunk, terms[0:TREE-1];
+  reg signed [SUM_BITS-1:0] expected;
+  integer g, m, n, k, i, width, wrong;
 
   initial begin
-    if (FORMAT != 1) $fatal(1, "the vectors have format %0d, and this bench reads 1", FORMAT);
+    if (FORMAT > 2) $fatal(1, "the vectors have format %0d, and this bench reads up to 2", FORMAT);
+    if (ACCUMULATOR == "float") $fatal(1, "the sums are floats; add your own adder to this bench");
+`ifndef ADDER
+    if (ACCUMULATOR == "circuit") $fatal(1, "the sums went through an adder; pass -DADDER=module");
+`endif
     $readmemh("x.hex", x);
     $readmemh("w.hex", w);
     $readmemh("sums.hex", sums);
@@ -36,10 +80,20 @@ module vectors_tb;
       for (m = 0; m < M; m = m + 1)
         for (n = 0; n < N; n = n + 1) begin
           sum = 0;
-          for (k = 0; k < K; k = k + 1) begin
-            activation = x[(g*M+m)*K+k];
-            weight = w[(g*N+n)*K+k];
-            #1 sum = sum + extended;
+          chunk = 0;
+          for (k = 0; k < K; k = k + TREE) begin
+            for (i = 0; i < TREE; i = i + 1) begin
+              activation = x[(g*M+m)*K+k+i];
+              weight = w[(g*N+n)*K+k+i];
+              #1 terms[i] = k + i < K ? extended : 0;
+            end
+            for (width = TREE / 2; width > 0; width = width / 2)
+              for (i = 0; i < width; i = i + 1) add(terms[2*i], terms[2*i+1], terms[i]);
+            add(chunk, terms[0], chunk);
+            if ((k + TREE) % CHUNK == 0 || k + TREE >= K) begin
+              sum = sum + chunk;
+              chunk = 0;
+            end
           end
           expected = sums[(g*M+m)*N+n];
           // A file that is missing or short leaves unknown bits, which must not count as equal.

@@ -109,7 +109,8 @@ def test_a_file_keeps_every_count(tmp_path):
     with np.load(path) as file:
         header = json.loads(str(file["header"]))
         assert file["pairs_0"].sum() == 48
-    assert header["layers"][0] == {"name": "0", "signed": False, "bits": [6, 5]}
+    sums = {"outputs": 12, "bits": found.sum_bits["0"], "overflows": {}}
+    assert header["layers"][0] == {"name": "0", "signed": False, "bits": [6, 5], "sums": sums}
 
     np.savez(path, header=json.dumps(header | {"version": 99}))
     with pytest.raises(ValueError, match="format 99.*upgrade"):

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from approx_linear.arithmetic import Accumulator
+from approx_linear.formats.codes import is_wide
 from approx_linear.functional import phases
 from approx_linear.functional.window import Transposed, Window
+from approx_linear.multipliers import Multiplier
 from approx_linear.nn.observers import Observation
 
 _CODES_AT_ONCE = 1 << 22
@@ -24,6 +27,8 @@ class Codes(NamedTuple):
     """The activations, as a view of shape [G, three axes for M, three axes for K]."""
     w: Tensor
     """[G, N, K]"""
+    channels: int = 1
+    """Of a convolution's group."""
 
     @property
     def rows(self) -> int:
@@ -33,6 +38,12 @@ class Codes(NamedTuple):
         """Some rows of the activations, as [G, rows, K]."""
         first, second, third = torch.unravel_index(rows, self.patches.shape[1:4])
         return self.patches[:, first, second, third].flatten(2)
+
+    def in_order(self, rows: Tensor, accumulator: Accumulator | None) -> Tensor:
+        """Rows [..., K] of either operand, in the order in which the accumulator takes them."""
+        if accumulator is None or accumulator.order != "channels_last":
+            return rows
+        return rows.unflatten(-1, (self.channels, -1)).mT.flatten(-2)  # type: ignore[no-any-return]
 
     def x_parts(self) -> Iterator[Tensor]:
         """All rows, a few at a time."""
@@ -63,10 +74,16 @@ def codes_of(seen: Observation) -> Iterator[Codes]:
         yield Codes(patches, w_codes.reshape(groups, *w_codes.shape[-2:]))
 
 
+def as_operand(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
+    """Bit patterns as the codes that `int_linear` takes."""
+    sign = m.signs[operand] << m.bits[operand] - 1
+    codes = (patterns ^ sign) - sign
+    return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
+
+
 def _of_convolution(padded: Tensor, w: Tensor, window: Window) -> Codes:
     if w.dim() == 5:
-        return _of_convolution(
-            window.slices(padded, w.shape[2]), w.flatten(1, 2), window.in_plane()
-        )
+        images, filters = window.slices(padded, w.shape[2]), w.flatten(1, 2)
+        return _of_convolution(images, filters, window.in_plane())._replace(channels=w.shape[1])
     patches = window.patches(padded, w.shape[2:])
-    return Codes(patches, w.flatten(1).unflatten(0, (window.groups, -1)))
+    return Codes(patches, w.flatten(1).unflatten(0, (window.groups, -1)), w.shape[1])

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from approx_linear.analysis.stimuli import Stimulus, WorkloadLike, stimulus
+from approx_linear.arithmetic import Adder
 from approx_linear.formats.cells import liberty as liberty_files
 from approx_linear.formats.cells.generic import GENERIC
 from approx_linear.formats.cells.library import Library
@@ -18,6 +19,7 @@ from approx_linear.formats.cells.mapped import Mapped, Patterns
 from approx_linear.formats.rtl import Rtl
 from approx_linear.multipliers import Multiplier, MultiplierLike, multiplier
 from approx_linear.multipliers.builtin import builtin_name
+from approx_linear.multipliers.operands import as_operands
 from approx_linear.multipliers.saving import no_rtl
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT, check_timeout
 from approx_linear.toolchain.mapping import TOP, map_to_cells
@@ -46,13 +48,13 @@ class Cost:
 
 
 def synthesize(
-    circuit: MultiplierLike,
+    circuit: MultiplierLike | Adder,
     liberty: Liberty | None = None,
     workload: WorkloadLike | None = None,
     *,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Cost:
-    """The area, delay and energy of an integer built-in, or of a design that was loaded.
+    """The area, delay and energy of an integer built-in, or of a multiplier or adder design.
 
     Yosys and ABC map it for least area to the cells of `liberty`, a Liberty file or a list of them,
     or else to a small generic library in relative units. The netlist is cached.
@@ -60,7 +62,8 @@ def synthesize(
     The energy is that of the switching between successive operands. They are uniform, or else from
     `workload`: a `Workload`, one of its layers, or a tuple of two sequences of codes.
     """
-    m, flow = multiplier(circuit), Flow(liberty, timeout)
+    m = circuit if isinstance(circuit, Adder) else multiplier(circuit)
+    flow = Flow(liberty, timeout)
     rtl = rtl_of(m)
     return flow.cost(m, stimulus(workload, rtl.bits, rtl.signs))
 
@@ -73,11 +76,11 @@ class Flow:
         self._timeout = check_timeout(timeout)
         self._mapped = functools.cache(self._map)
 
-    def netlist(self, m: Multiplier) -> tuple[Mapped, str]:
+    def netlist(self, m: Multiplier | Adder) -> tuple[Mapped, str]:
         """With the version of Yosys."""
         return self._mapped(rtl_of(m), m.name)
 
-    def cost(self, m: Multiplier, operands: Stimulus) -> Cost:
+    def cost(self, m: Multiplier | Adder, operands: Stimulus) -> Cost:
         netlist, version = self.netlist(m)
         outputs, energy = netlist.run(operands.x, operands.w)
         _check_outputs(outputs, rtl_of(m), m, operands)
@@ -97,8 +100,12 @@ class Flow:
         return Mapped(module, self.library), version
 
 
-def rtl_of(m: Multiplier) -> Rtl:
+def rtl_of(m: Multiplier | Adder) -> Rtl:
     """A checkpoint holds no structure, but the name of a built-in leads back to it."""
+    if isinstance(m, Adder):
+        if m._rtl is None:
+            raise ValueError(f"the adder {m.name!r} has no gates; load it from its Verilog design")
+        return m._rtl
     rtl = m._rtl or (multiplier(name)._rtl if (name := builtin_name(m)) else None)
     if rtl is None:
         raise ValueError(no_rtl(m.name, m.is_float))
@@ -114,9 +121,14 @@ def _read_library(liberty: Liberty | None) -> Library:
     return liberty_files.read([Path(file).expanduser() for file in files])
 
 
-def _check_outputs(outputs: Patterns, rtl: Rtl, m: Multiplier, operands: Stimulus) -> None:
+def _check_outputs(outputs: Patterns, rtl: Rtl, m: Multiplier | Adder, operands: Stimulus) -> None:
     unused = 64 - rtl.output_bits if any(rtl.signs) else 0
-    found, expected = outputs << unused >> unused, m(operands.x, operands.w).numpy()
+    found = outputs << unused >> unused
+    if isinstance(m, Adder):
+        a, b = (codes % (1 << m.bits) for codes in (operands.x, operands.w))
+        found, expected = m._output.sums(a, b, found), m._step(*as_operands(a, b)).numpy()
+    else:
+        expected = m(operands.x, operands.w).numpy()
     if (differ := np.flatnonzero(found != expected)).size:
         at = differ[0]
         raise RuntimeError(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from approx_linear.analysis.codes import Codes, codes_of
+from approx_linear.analysis.codes import Codes, as_operand, codes_of
 from approx_linear.analysis.passes import Passes
-from approx_linear.formats.codes import all_codes, is_wide
+from approx_linear.arithmetic import Accumulator, Adder
 from approx_linear.formats.files import write_files
 from approx_linear.functional import int_linear
 from approx_linear.models.batches import Forward
@@ -18,7 +18,8 @@ from approx_linear.multipliers import Multiplier
 from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Observation
 
-_VERSION = 1
+# Format 2 adds modelled sums. Exact ones are written in format 1, which every testbench reads.
+_VERSION = 2
 
 
 def export_vectors(
@@ -41,16 +42,18 @@ def export_vectors(
     adjustment = module.adjustment or Adjustment()
     count = min(codes.rows, max_rows or codes.rows)
     rows = torch.arange(count, device=codes.w.device) * (codes.rows - 1) // max(1, count - 1)
-    x, w = codes.x(rows).cpu(), codes.w.cpu()
-    sums = int_linear(_as_codes(x, m, 0), _as_codes(w, m, 1), m, out_dtype=torch.int64)
+    accumulator = module.arithmetic._modelled
+    x, w = (codes.in_order(each, accumulator).cpu() for each in (codes.x(rows), codes.w))
+    operands = as_operand(x, m, 0), as_operand(w, m, 1)
+    sums = int_linear(*operands, m, out_dtype=torch.int64, accumulator=accumulator)
     if adjustment.weight_map is not None:
         w = adjustment.weight_map[w]
 
     # Enough for K products of the usual width, and for these sums if the products are wider.
     usual = sum(m.bits) + (x.shape[2] - 1).bit_length()
-    sum_bits = 1 + max(usual, int(sums.abs().max()).bit_length())
+    sum_bits = 1 + max(usual, max(map(abs, map(int, sums.aminmax()))).bit_length())
     parameters = {
-        "FORMAT": _VERSION,
+        "FORMAT": 1 if accumulator is None else _VERSION,
         **dict(zip("GMK", x.shape, strict=True)),
         "N": w.shape[1],
         "X_BITS": m.bits[0],
@@ -61,6 +64,7 @@ def export_vectors(
     }
     lines = [f"// Layer {layer!a} with multiplier {module.multiplier.name!a}.\n"]
     lines += [f"localparam {name} = {value};\n" for name, value in parameters.items()]
+    lines += [] if accumulator is None else _describe(accumulator, x.shape[2])
     target = Path(folder).expanduser()
     target.mkdir(parents=True, exist_ok=True)
     write_files(
@@ -98,9 +102,21 @@ def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Multiplier, Codes
     return wanted, *found[0]
 
 
-def _as_codes(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
-    codes = torch.from_numpy(all_codes(m.bits[operand], m.signs[operand]))[patterns]
-    return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
+def _describe(accumulator: Accumulator, depth: int) -> list[str]:
+    """The lines of vectors.vh that format 2 adds."""
+    adder = accumulator if isinstance(accumulator, Adder) else None
+    parameters = {
+        "ACCUMULATOR": f'"{"circuit" if adder else accumulator.family}"',
+        "CHUNK": accumulator.chunk or -(-depth // accumulator.tree) * accumulator.tree,
+        "TREE": accumulator.tree,
+        "ADDER_BITS": accumulator.bits or accumulator.low or accumulator.mantissa,
+    }
+    if adder:
+        parameters["ADDER_OUTPUT_BITS"] = adder.bits + adder._output.has_top_bit
+        parameters["ADDER_SIGNED"] = int(adder.signed)
+        parameters["ADDER_SWAPPED"] = int(adder._is_swapped)
+    lines = [f"// Its sums went through {accumulator!a}.\n", "`define MODELLED_SUM\n"]
+    return lines + [f"localparam {name} = {value};\n" for name, value in parameters.items()]
 
 
 def _words(values: Tensor, bits: int) -> Iterator[bytes]:

@@ -19,7 +19,7 @@ from approx_linear.arithmetic.accumulator import (
 )
 from approx_linear.arithmetic.format import check_pickle_version
 from approx_linear.formats import rtl
-from approx_linear.formats.adders import read_adder
+from approx_linear.formats.adders import Output, read_adder
 from approx_linear.formats.codes import MAX_TABLE_BITS, all_pairs, is_wide, sample_pairs
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import TruthTable
@@ -50,8 +50,7 @@ class Adder(Accumulator):
 
     name: str
     bits: int
-    signed: bool
-    """Whether the circuit adds signed numbers. It matters only to calling it, and to `metrics`."""
+    _output: Output
     _circuit: Circuit
     """Gives a + b + error for two bit patterns, so it always has a carry."""
     _text: str
@@ -61,6 +60,11 @@ class Adder(Accumulator):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("an Adder comes from a circuit; call approx_linear.load_adder")
+
+    @property
+    def signed(self) -> bool:
+        """Whether the circuit adds signed numbers, as it then does when it is called."""
+        return self._output.signed
 
     def __call__(self, a: Any, b: Any) -> Tensor:
         """The circuit's sums of two operands of `bits` bits, with broadcasting."""
@@ -79,10 +83,13 @@ class Adder(Accumulator):
 
     def swapped(self) -> "Adder":
         """The same circuit with the running sum wired to its second input."""
-        was_swapped = self.name.endswith(_SWAPPED)
-        name = self.name.removesuffix(_SWAPPED) if was_swapped else self.name + _SWAPPED
+        name = self.name.removesuffix(_SWAPPED) if self._is_swapped else self.name + _SWAPPED
         gates = self._rtl and rtl.swapped(self._rtl)
-        return _adder(self._circuit.swapped(), name, self.signed, self._stated, gates=gates)
+        return _adder(self._circuit.swapped(), name, self._output, self._stated, gates=gates)
+
+    @property
+    def _is_swapped(self) -> bool:
+        return self.name.endswith(_SWAPPED)
 
     def _step(self, s: Tensor, p: Tensor) -> Tensor:
         """The next running sum, for int64 tensors of any size."""
@@ -90,7 +97,7 @@ class Adder(Accumulator):
         return (s & ~mask) + (p & ~mask) + self._circuit.multiply(s & mask, p & mask)
 
     def _inherited(self) -> dict[str, Any]:
-        names = ("name", "bits", "signed", "_circuit", "_text", "_rtl")
+        names = ("name", "bits", "_output", "_circuit", "_text", "_rtl")
         return {name: getattr(self, name) for name in names}
 
     def _adder(self) -> tuple[str, int, int, int]:
@@ -109,7 +116,7 @@ class Adder(Accumulator):
 
     def _to_state(self) -> tuple[str, dict[str, Tensor]]:
         fields, tensors = write_circuit(self._circuit)
-        header = write_header(_VERSION, {"name": self.name, "adds_signed": self.signed, **fields})
+        header = write_header(_VERSION, {"name": self.name, "output": self._output[1:], **fields})
         # Sums of up to 8 bits need no more, and a checkpoint holds them once for each layer.
         sums = {key: table.to(torch.int16) for key, table in tensors.items()}
         return self._spell(self.family), {"header": header, **sums}
@@ -167,7 +174,7 @@ def load_adder(
         raise TypeError(f"signed is {signed!r} and name {name!r}; pass True or False, and a string")
     Accumulator("exact", **keywords)  # A slip should not wait for the compiler.
     options = Options.checked(function, top, ports, parameters, tie, timeout=timeout)
-    found, is_signed = read_adder(path, bits, signed, options)
+    found, output = read_adder(path, bits, signed, options)
     record = found.circuit
     circuit = (
         Table(record.products, False)
@@ -179,7 +186,7 @@ def load_adder(
     stated = {key: value for key, value in found.costs.items() if key != "technology"}
     stated |= {key: value for key, value in keywords.items() if value is not None}
     text = str(path) if parses_back else None
-    return _adder(circuit, name or found.name, is_signed, stated, text, found.rtl)
+    return _adder(circuit, name or found.name, output, stated, text, found.rtl)
 
 
 def accumulator_of(value: AccumulatorLike) -> Accumulator | None:
@@ -204,29 +211,30 @@ def accumulator_from_state(text: str, **tensors: Tensor) -> Accumulator:
             message.replace("approx_linear.load ", "approx_linear.load_adder ")
         ) from None
     is_table = isinstance(circuit, Table) and not is_wide(circuit.bits)
-    name, signed = fields["name"], fields["adds_signed"]
+    name, output = fields["name"], Output(circuit.bits[0], *fields["output"])
     if (
         not (is_table or isinstance(circuit, compiled.CompiledInteger))
         or circuit.signed
         or circuit.bits[0] != circuit.bits[1]
-        or not (isinstance(name, str) and isinstance(signed, bool) and isinstance(text, str))
+        or not (isinstance(name, str) and isinstance(text, str))
+        or not all(isinstance(flag, bool) for flag in output[1:])
         or (is_table and circuit.table().abs().max() > 4 << circuit.bits[0])
     ):
         raise ValueError("the stored adder is damaged; save it again")
-    return _adder(circuit, name, signed, parse_parameters(text.partition(":")[2], text))
+    return _adder(circuit, name, output, parse_parameters(text.partition(":")[2], text))
 
 
 def _adder(
     circuit: Circuit,
     name: str,
-    signed: bool,
+    output: Output,
     parameters: dict[str, Any],
     text: str | None = None,
     gates: rtl.Rtl | None = None,
 ) -> Adder:
     adder = object.__new__(Adder)
     vars(adder).update(
-        name=name, bits=circuit.bits[0], signed=signed, _circuit=circuit, _text=text or name
+        name=name, bits=circuit.bits[0], _output=output, _circuit=circuit, _text=text or name
     )
     vars(adder)["_rtl"] = gates
     adder._build("adder", parameters)

@@ -46,8 +46,8 @@ class Output(NamedTuple):
 
 def read_adder(
     source: Source, bits: int | None, signed: bool | None, options: Options
-) -> tuple[NamedCircuit, bool]:
-    """The circuit as unsigned sums with a carry, and whether it adds signed numbers."""
+) -> tuple[NamedCircuit, Output]:
+    """The circuit as unsigned sums with a carry, and what its own output means."""
     hints = Hints.checked(SIGNED if signed else UNSIGNED, None, bits)
     found = read_circuit(source, dataclasses.replace(hints, is_adder=True), options)
     if isinstance(found, Path):
@@ -80,7 +80,7 @@ def read_adder(
         circuit = dataclasses.replace(
             raw, call=output.in_c(call), signs=UNSIGNED, largest=4 << width, trial=trial
         )
-    return dataclasses.replace(found, circuit=circuit), output.signed
+    return dataclasses.replace(found, circuit=circuit), output
 
 
 def _infer(

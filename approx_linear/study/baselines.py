@@ -25,7 +25,7 @@ _MUCH = 0.05  # Of the float score.
 def baselines_for(
     model: nn.Module, layers: Sequence[str], candidates: Sequence[Candidate], narrower: bool = False
 ) -> list[Candidate]:
-    """The exact built-in in each candidate's formats, unless that is a candidate itself."""
+    """The exact built-in in each candidate's formats, with exact sums, unless it is a candidate."""
     values = [c.value for c in candidates if c.value is not None]
     twins = [_twin(value) for value in values if not circuit_of(value).is_float]
     names = [candidate.name for candidate in candidates]
@@ -67,7 +67,9 @@ def _narrower(
 
 def _twin(value: Arithmetic | Multiplier) -> Arithmetic | Multiplier:
     exact = exact_twin(circuit_of(value))
-    return value.replace(multiplier=exact) if isinstance(value, Arithmetic) else exact
+    if isinstance(value, Arithmetic):
+        return value.replace(multiplier=exact, accumulator=None)
+    return exact
 
 
 def warn_of_lossy_baselines(sweep: SweepRecord) -> None:
@@ -81,7 +83,8 @@ def warn_of_lossy_baselines(sweep: SweepRecord) -> None:
     for row in (row for row in sweep.rows[1:] if widths.get(row.name, widest) == widest):
         if row.drop is None or row.drop <= _MUCH * scale or not row.arithmetics:
             continue
-        if is_exact(circuit_of(row.arithmetics[0])):
+        sums_exactly = all(a._modelled is None for a in row.arithmetics)
+        if sums_exactly and is_exact(circuit_of(row.arithmetics[0])):
             warnings.warn(
                 f"{row.name} multiplies exactly, yet scores {row.score:.4g} against the float "
                 f"model's {sweep.setup.float_score:.4g}, so the formats {row.formats} lose that "

@@ -1,14 +1,16 @@
 """Turns what a user lists (names, objects, files, folders) into candidates, or into errors."""
 
+import itertools
 import os
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
+from approx_linear.arithmetic import AccumulatorLike, Arithmetic, ArithmeticLike, resolve
+from approx_linear.arithmetic.adder import accumulator_of
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
 from approx_linear.formats.hdl.design import is_design, parts_of_others
@@ -82,6 +84,20 @@ def named_apart(candidates: Iterable[Candidate], taken: Iterable[str]) -> list[C
             value = value.replace(name=name)
         renamed.append(candidate._replace(name=name, value=value))
     return renamed
+
+
+def with_accumulators(
+    candidates: Sequence[Candidate], accumulators: Iterable[AccumulatorLike]
+) -> Iterator[Candidate]:
+    """Each candidate with each accumulator, or with the error of a pair that does not fit."""
+    is_many = isinstance(accumulators, Iterable) and not isinstance(accumulators, str)
+    found = [accumulator_of(each) for each in (accumulators if is_many else [accumulators])]  # type: ignore[arg-type]
+    if not found:
+        raise ValueError("accumulators is empty; pass some, such as 'saturate:bits=20', or None")
+    yield from (candidate for candidate in candidates if candidate.value is None)
+    for candidate, accumulator in itertools.product(usable(candidates), found):
+        build = partial(Arithmetic, candidate.value, accumulator=accumulator)  # type: ignore[arg-type]
+        yield _attempt(f"{candidate.name}; accumulator={accumulator}", build)
 
 
 def usable(candidates: Iterable[Candidate]) -> list[Candidate]:

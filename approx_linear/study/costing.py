@@ -47,7 +47,7 @@ class Synthesised(Energy):
 
     @property
     def label(self) -> str:
-        return self.description
+        return self.description + "; adders are not counted" * self.omits_adders
 
     def of(self, value: Value | None, layer: str | None = None) -> float | None:
         if value is None or (cost := self.cost(value)) is None:
@@ -147,6 +147,7 @@ class Costing:
         )
         return Synthesised(
             circuit_of(reference.value),
+            omits_adders=any(getattr(entry.value, "accumulator", None) for entry in entries),
             description=description,
             unit=unit,
             costs=costs,
@@ -161,7 +162,7 @@ class Costing:
         if self.batches is None:
             return {None: stimulus(None, m.bits, m.signs)}, {None: 1}
         stage.put(dict(zip(scope.layers, exact, strict=True)))
-        seen = workload(stage.model, self.batches, progress=False, distributed=False)
+        seen = workload(stage.model, self.batches, progress=False, distributed=False, sums=False)
         return (
             {n: stimulus(each, m.bits, m.signs, _STEPS_IN_A_LAYER) for n, each in seen.items()},
             {n: scope.macs.get(n, each.macs) for n, each in seen.items()},

@@ -1,14 +1,15 @@
 """The energy of a model's products, relative to those of one reference circuit."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from approx_linear.analysis.synthesis import Cost
-from approx_linear.arithmetic import Arithmetic
+from approx_linear.arithmetic import Accumulator, Adder, Arithmetic
 from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.multipliers.base import SIGN_MAGNITUDE
 from approx_linear.multipliers.builtin import _from_name, builtin_name, exact_name
@@ -28,6 +29,10 @@ class Energy:
 
     reference: Multiplier | None
     """The circuit whose energy is 1. Without one, every energy is unknown."""
+    adder: Accumulator | None = None
+    """The reference's adder, if adders are counted. Each product then costs one addition too."""
+    omits_adders: bool = False
+    """Whether the study models sums, and cannot count their adders."""
 
     @property
     def is_proxy(self) -> bool:
@@ -40,7 +45,12 @@ class Energy:
             return "unknown, for want of an exact circuit with power_mw; pass one as reference="
         measure = "proxy (partial-product bits)" if self.is_proxy else "power_mw"
         caveat = "" if is_exact(self.reference) else ", which is not exact"
-        return f"{measure} relative to {self.reference.name}{caveat}"
+        label = f"relative to {self.reference.name}{caveat}"
+        if self.adder is not None:
+            name = self.adder.name if isinstance(self.adder, Adder) else self.adder._identity()
+            caveat = "" if _adds_exactly(self.adder) else ", which is not exact"
+            return f"{measure} of multiplier and adder, {label} with the adder {name}{caveat}"
+        return f"{measure} {label}{'; adders are not counted' * self.omits_adders}"
 
     def of(self, value: Arithmetic | Multiplier | None, layer: str | None = None) -> float | None:
         """The energy of one product, or None if it is not known.
@@ -53,7 +63,35 @@ class Energy:
             partial_product_bits(each) if self.is_proxy else each.power_mw
             for each in (circuit_of(value), self.reference)
         )
-        return None if own is None or not unit else own / unit
+        if own is None or not unit:
+            return None
+        if self.adder is None or self.adder.power_mw is None:
+            return own / unit
+        adder = getattr(value, "accumulator", None)
+        if adder is None or (adder.family == "exact" and adder.power_mw is None):
+            adder = self.adder if _adds_exactly(self.adder) else None
+        if adder is None or adder.power_mw is None:
+            return None
+        return float((own + adder.power_mw) / (unit + self.adder.power_mw))
+
+    def with_adders(
+        self, values: Sequence[Arithmetic | Multiplier], reference: Arithmetic | Multiplier | None
+    ) -> "Energy":
+        """The measure that counts adders too, if it is power and some adder has its own.
+
+        The unit is the reference's adder, or else the thriftiest of the widest exact ones, or else
+        the costliest.
+        """
+        given = getattr(reference, "accumulator", None)
+        adders = [a for value in values if (a := getattr(value, "accumulator", None)) is not None]
+        powered = [adder for adder in (given, *adders) if adder and adder.power_mw is not None]
+        if self.reference is None or self.is_proxy or not powered:
+            return replace(self, omits_adders=bool(adders))
+        if powered[0] is given:
+            return replace(self, adder=given)
+        if exact := [adder for adder in powered if _adds_exactly(adder)]:
+            return replace(self, adder=min(exact, key=lambda a: (-(a.bits or 64), a.power_mw)))
+        return replace(self, adder=max(powered, key=lambda adder: adder.power_mw))
 
     def cost(self, value: Arithmetic | Multiplier | None) -> Cost | None:
         return None
@@ -123,6 +161,11 @@ def exact_twin(m: Multiplier) -> Multiplier:
 
 def is_exact(m: Multiplier) -> bool:
     return m == (multiplier("exact") if m.is_float else exact_twin(m))
+
+
+@functools.lru_cache(maxsize=64)
+def _adds_exactly(adder: Accumulator) -> bool:
+    return adder.metrics().wce == 0 if isinstance(adder, Adder) else adder.family == "exact"
 
 
 def partial_product_bits(m: Multiplier) -> int | None:

@@ -10,11 +10,18 @@ from typing import Any
 from torch import nn
 
 from approx_linear.analysis.synthesis import Liberty
-from approx_linear.arithmetic import ArithmeticLike, resolve
+from approx_linear.arithmetic import AccumulatorLike, ArithmeticLike, resolve
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import Point, Setup
 from approx_linear.study.baselines import FLOAT, baselines_for, users_level
-from approx_linear.study.candidates import Candidate, Multipliers, gather, named_apart, usable
+from approx_linear.study.candidates import (
+    Candidate,
+    Multipliers,
+    gather,
+    named_apart,
+    usable,
+    with_accumulators,
+)
 from approx_linear.study.costing import Costing
 from approx_linear.study.energy import Energy
 from approx_linear.study.explorer import Explorer
@@ -37,6 +44,7 @@ def search(
     budget: int = 300,
     seed: int = 0,
     confirm: Evaluate | None = None,
+    accumulators: Iterable[AccumulatorLike] | None = None,
     layers: str | Iterable[str] = "*",
     attention: bool = False,
     matmul: bool = False,
@@ -58,6 +66,9 @@ def search(
     sensitivities, by NSGA-II, and around the best point. The same `seed` takes the same path, so a
     search that was killed resumes from its store.
 
+    With `accumulators`, each layer also gets one of those: every multiplier is tried with each. An
+    adder saves energy only if it and the multipliers have a `power_mw`.
+
     The best of many scores on one set of data is partly luck. `confirm` scores on other data: it
     is called along the front, then for the uniform assignments, and the best is the first to keep
     within `max_drop` there too. Without it, expect a larger drop on new data than `max_drop`. The
@@ -67,6 +78,8 @@ def search(
     settings = Settings("search", evaluate, store, data, progress, distributed, fuse)
     costing = Costing.of(synthesize, workload, progress)
     given = mapped(gather(multipliers, [FLOAT]), mapping, [FLOAT])
+    if accumulators is not None:
+        given = named_apart(with_accumulators(given, accumulators), [FLOAT])
 
     def run(stage: Stage) -> Search:
         scope = find_scope(model, layers, attention, matmul, example)
@@ -105,6 +118,12 @@ def search(
         return Search(setup, max_drop, best, on_front, tuple(points), sweep, sensitivity, spent)
 
     result = staged(model, example, run)
+    if accumulators is not None and result.setup.energy.omits_adders:  # type: ignore[attr-defined]
+        warnings.warn(
+            "the energy leaves the adders out, so no accumulator saves any; give the multipliers "
+            "and the accumulators a power_mw, as in 'saturate:bits=16,power_mw=0.07'",
+            stacklevel=2,
+        )
     if result.best is None:
         where = "" if confirm is None else " under both evaluate and confirm"
         warnings.warn(
@@ -133,7 +152,8 @@ def _energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | Non
     energy = energy_for(candidates, reference)
     powered = [m for m in circuits(candidates) if m.power_mw]
     if energy.reference is None and powered:
-        return Energy(max(powered, key=lambda m: m.power_mw or 0))
+        values = [c.value for c in candidates if c.value is not None]
+        return Energy(max(powered, key=lambda m: m.power_mw or 0)).with_adders(values, None)
     return energy
 
 

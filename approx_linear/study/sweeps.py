@@ -135,9 +135,11 @@ def circuits(candidates: Iterable[Candidate]) -> list[Multiplier]:
 
 
 def energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | None) -> Energy:
-    unit = None if reference is None else circuit_of(resolve(reference))
-    warn_of_mixed_costs([*circuits(candidates), *filter(None, [unit])])
-    return choose_energy(circuits(candidates), unit)
+    unit = None if reference is None else resolve(reference)
+    circuit = None if unit is None else circuit_of(unit)
+    warn_of_mixed_costs([*circuits(candidates), *filter(None, [circuit])])
+    energy = choose_energy(circuits(candidates), circuit)
+    return energy.with_adders([c.value for c in candidates if c.value is not None], unit)
 
 
 def run_sweep(

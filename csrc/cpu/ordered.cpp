@@ -50,7 +50,7 @@ struct Steps {
           for (int i = 0; i < kOrderedLanes; ++i) values[i] = running[i];
           for (int k = 0; k < count; ++k) {
             const auto step = products(k);
-#pragma GCC unroll 1  // A loop that g++ unrolls first is never vectorised.
+            asm volatile("");  // g++ would otherwise jam two steps into a loop that stays scalar.
             for (int i = 0; i < kOrderedLanes; ++i) values[i] = own(values[i], step(i));
           }
           for (int i = 0; i < kOrderedLanes; ++i) running[i] = values[i];

@@ -9,6 +9,7 @@
 #include "accumulator/visit.h"
 #include "cpu/compiled.h"
 #include "cpu/tiles.h"
+#include "multiplier/visit.h"
 
 namespace approx::cpu {
 
@@ -121,7 +122,9 @@ class PairProducts {
       for (int i = 0; i < count; ++i) products_[i] = functor(operands_[kX][i], operands_[kW][i]);
     };
     if constexpr (kIsFloat) {
-      each(AnyFloatProduct(gemm_.multiplier));
+      visit_float_functor(gemm_.multiplier, [&](const auto& functor) {
+        each([functor](float x, float w) { return multiply_codes(functor, x, w); });
+      });
     } else {
       each(any_integer_product(gemm_.multiplier));
     }
