@@ -203,7 +203,7 @@ class OrderedTile {
     asm volatile("" : "+l"(totals)::"memory");
     add_products(p, grid, functor, adder, group, shared.staging, totals);
 
-    const RowSums code_sum{shared.staging.code_sums[min(thread, kLines - 1)], 0};
+    const RowSums code_sum{thread < kLines ? shared.staging.code_sums[thread] : 0, 0};
     __syncthreads();
     if (thread < kLines) {
       const OperandParams& side = is_row ? p.epilogue.rows : p.epilogue.columns;
