@@ -193,7 +193,14 @@ def test_vhdl_with_a_helper_and_a_generic(tmp_path):
         architecture rtl of cut is begin
           b <= shift_left(resize(shift_right(resize(a, N + 1), 1), N), 1);
         end;"""
-    write(tmp_path, {"top.vhd": head + top, "parts.vhdl": head + cut, "other.vhd": "broken"})
+    write(
+        tmp_path,
+        {
+            "top.vhd": "library xil_defaultlib; " + head + top.replace("work", "xil_defaultlib"),
+            "parts.vhdl": head + cut,
+            "other.vhd": "broken",
+        },
+    )
     m, arguments = load_as_advised(tmp_path / "top.vhd")
     assert (m, m.name, arguments) == (even(8, True), "Mul", {"parameters": {"N": 8}})
     write(tmp_path, {"top.vhd": head + top.replace("w * y", "w * z")})

@@ -40,7 +40,14 @@ def to_verilog(
             entry.with_name(alias).write_bytes(texts[name].encode("latin_1", "replace"))
 
         def synthesise(standard: str, language: str) -> str:
-            options = [f"--std={standard}", "-fsynopsys", "-fexplicit", "-frelaxed", *values]
+            options = [
+                f"--std={standard}",
+                "-fsynopsys",
+                "-fexplicit",
+                "-frelaxed",
+                "--latches",
+                *values,
+            ]
             command = [program, "--synth", *options, f"--out={language}", *aliases, "-e", top]
             child.run(command, f"reading {label} with GHDL", timeout, entry.parent, output=entry)
             return entry.read_text("latin_1")

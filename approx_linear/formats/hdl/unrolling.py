@@ -64,11 +64,11 @@ class Unrolling:
 
     def settle(self, inputs: Mapping[Net, Waveform], clocks: Sequence[Net]) -> list[Net]:
         gates = self._gates
-        held = "is a latch or a register that keeps an earlier value; assign it on every path"
+        held = "is a latch or a register that keeps an earlier value; reset or assign it"
         feedback = "depends on itself; a multiplier has no feedback"
         state = {
-            net: self._initial.get(net) or gates.unknown(f"{self._name(net)} {held}")
-            for net in self._registers
+            net: self._initial.get(net) or gates.unknown(f"{self._name(source)} {held}")
+            for net, source in self._registers.items()
         } | {net: gates.unknown(f"{self._name(net)} {feedback}") for net in self._loops}
         last_change = max(map(len, inputs.values())) - 1
         seen: dict[tuple[Net, ...], int] = {}

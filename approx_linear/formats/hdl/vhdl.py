@@ -59,7 +59,7 @@ class VhdlProject:
                 )
                 if (paths := next(places, None)) and paths is not needed:
                     needed.append(self._define(name, paths))
-        texts = {str(file): files.read(file) for file in reversed(needed)}
+        texts = {str(file): _read(file) for file in reversed(needed)}
         return ghdl.to_verilog(texts, self.top, values, label, timeout)
 
     def _places(self, needed: list[Path]) -> Iterator[list[Path]]:
@@ -73,11 +73,16 @@ class VhdlProject:
     def _open(self, file: Path) -> dict[str, str]:
         """Each entity with its architectures, and each package with its body."""
         if file not in self._units:
-            before, *parts = _UNIT.split(" ".join(_COMMENT.sub("", files.read(file)).split()))
+            before, *parts = _UNIT.split(" ".join(_COMMENT.sub("", _read(file)).split()))
             units = self._units[file] = {}
             for name, text in zip(parts[::2], parts[1::2], strict=True):
                 units[name.lower()] = f"{units.get(name.lower(), before)} {text} architecture"
         return self._units[file]
+
+
+def _read(file: Path) -> str:
+    """Vivado's name for the library of a project's own files is `work` everywhere else."""
+    return re.sub(r"(?i)\bxil_defaultlib\b", "work", files.read(file))
 
 
 def _uses(text: str) -> list[str]:
