@@ -127,8 +127,11 @@ def test_an_enable_that_chooses_between_two_multipliers_is_not_guessed():
           else if (start) begin left <= 4; a <= x & 14; b <= w; p <= 0; end
           else if (left) begin left <= left - 1; a <= a << 1; b <= b >> 1; p <= p + (b[0] ? a : 0);
         end""",
+        """reg [1:0] left; wire gated = clk & (left != 0);
+        always @(posedge clk) if (reset) left <= 2; else if (left != 0) left <= left - 1;
+        always @(posedge gated) p <= left == 1 ? (x & 14) * w : 0;""",
     ],
-    ids=["pipeline", "gated clock", "shift and add"],
+    ids=["pipeline", "gated clock", "shift and add", "a clock that stops itself"],
 )
 def test_a_clocked_design_gives_the_product_that_it_settles_on(body):
     ports = "input clk, reset, start, input [3:0] x, w, output reg [7:0] p"

@@ -14,8 +14,6 @@ from approx_linear.toolchain import cache, child
 Module = dict[str, Any]
 """A module as Yosys's `write_json` gives it."""
 
-CLOCK = "al_clock"
-"""The attribute of the wires that clock a register."""
 BUFFER = "al_buffer"
 """The type of the cells that keep apart the drivers of one wire."""
 WORD_CELLS = ("$add", "$sub", "$div", "$mod", "$pow")
@@ -26,12 +24,10 @@ _CONFLICT = "multiple conflicting drivers"
 _FLATTEN = "proc -noopt; delete t:$print t:$check t:$assert t:$assume t:$cover; insbuf; flatten"
 _ONE_DRIVER = f'logger -werror "{_CONFLICT}"; check'
 _SEVERAL_DRIVERS = f"chtype -map $_BUF_ {BUFFER}"
-# Without -keepdc, an undefined bit would get whichever value suits the optimiser. clk2fflogic
-# leaves one kind of state for all registers and latches: a value from one step before.
+# Without -keepdc, an undefined bit would get whichever value suits the optimiser.
 _TO_GATES = f"""
 opt_clean; memory_collect; memory_map; opt -keepdc -noff; wreduce -keepdc; opt_clean
-setattr -set {CLOCK} 1 t:$*dff* t:$_*DFF* %u %x:+[CLK,C] w:* %i
-clk2fflogic; {"; ".join(f"chtype -map {cell} al_{cell}" for cell in WORD_CELLS)}
+dffunmap; {"; ".join(f"chtype -map {cell} al_{cell}" for cell in WORD_CELLS)}
 techmap; {"; ".join(f"chtype -map al_{cell} {cell}" for cell in WORD_CELLS)}
 opt_expr -keepdc; opt_clean
 write_json result

@@ -9,8 +9,9 @@ import numpy as np
 from approx_linear.formats.hdl.gates import Gates, Net
 from approx_linear.formats.hdl.netlist import Netlist
 from approx_linear.formats.hdl.ports import Bus, Ports
+from approx_linear.formats.hdl.storage import Storage
 from approx_linear.formats.hdl.unrolling import Unrolling, Waveform
-from approx_linear.toolchain.yosys import CLOCK, Module
+from approx_linear.toolchain.yosys import Module
 
 Tie = Mapping[str, Sequence[int]]
 """Inputs' values in each clock cycle. The last one stays."""
@@ -40,8 +41,7 @@ def tied_nets(ports: Ports, tie: Tie) -> dict[Net, Waveform]:
 
 def clock_nets(module: Module, ports: Ports) -> list[Net]:
     """The inputs that clock a register, and those named so, which may do it through a gate."""
-    marked = (w["bits"] for w in module["netnames"].values() if CLOCK in w["attributes"])
-    clocking = {net for nets in marked for net in nets}
+    clocking = {found.clock for found in map(Storage.of, module["cells"].values()) if found}
     single = (bus for bus in ports.inputs if len(bus.nets) == 1)
     return [bus.nets[0] for bus in single if bus.nets[0] in clocking or _CLOCK.fullmatch(bus.name)]
 
@@ -59,7 +59,7 @@ def drive(module: Module, x: Bus, w: Bus, result: Sequence[Net], tie: Tie) -> Ne
     waves |= {
         net: [new] for net, new in zip(x.nets + w.nets, itertools.chain(*operands), strict=True)
     }
-    clocks = [net for net in clock_nets(module, ports) if logic.has_state and net not in waves]
+    clocks = [net for net in clock_nets(module, ports) if logic.has_storage and net not in waves]
     others = [bus for bus in ports.inputs if not {*bus.nets} <= {*waves, *clocks}]
     for bus in others:
         reason = (

@@ -11,6 +11,7 @@ from typing import Any
 
 from approx_linear.formats.hdl import words
 from approx_linear.formats.hdl.gates import Gates, Net
+from approx_linear.formats.hdl.storage import Storage
 from approx_linear.toolchain.yosys import BUFFER, WORD_CELLS, Module
 
 Waveform = Sequence[Net]
@@ -21,7 +22,7 @@ Driver = tuple[Callable[..., Net], list[Net]]
 
 MAX_CYCLES = 100
 _MAX_PASSES = 16  # Over a loop of gates, which may be no loop for any one value of the inputs.
-_STATE = "$_FF_"
+_MAX_DELTAS = 8  # In which registers clock or reset one another, after one edge.
 _CELLS: dict[str, tuple[str, Callable[..., Net]]] = {
     BUFFER: ("A", lambda _, a: a),
     "$_BUF_": ("A", lambda _, a: a),
@@ -51,33 +52,28 @@ class Unrolling:
         self._fixed: dict[Net, Net] = {"0": "0", "1": "1"}
         """The values that no step changes."""
         self._order: list[tuple[Net, list[Driver]]] = []
-        self._registers: dict[Net, Net] = {}
-        """Each one's input by its output."""
+        self._registers: dict[Net, Storage] = {}
+        self._latches: dict[Net, Net] = {}
+        """For each one's output, a wire that stands for the value that it holds."""
         self._loops: set[Net] = set()
         self._words: dict[int, tuple[Callable[[tuple[Net, ...]], list[Net]], list[Net]]] = {}
         self._outputs = [self._pin(net) for net in outputs]
         self._sort()
 
     @property
-    def has_state(self) -> bool:
-        return bool(self._registers)
+    def has_storage(self) -> bool:
+        return bool(self._registers or self._latches)
 
     def settle(self, inputs: Mapping[Net, Waveform], clocks: Sequence[Net]) -> list[Net]:
-        gates = self._gates
-        held = "is a latch or a register that keeps an earlier value; reset or assign it"
-        feedback = "depends on itself; a multiplier has no feedback"
-        state = {
-            net: self._initial.get(net) or gates.unknown(f"{self._name(source)} {held}")
-            for net, source in self._registers.items()
-        } | {net: gates.unknown(f"{self._name(net)} {feedback}") for net in self._loops}
+        state = self._at_power_up()
+        clock_levels: dict[Net, Net] = {}
         last_change = max(map(len, inputs.values())) - 1
         seen: dict[tuple[Net, ...], int] = {}
         history: list[list[Net]] = []
         for cycle in range(MAX_CYCLES):
             given = {net: wave[min(cycle, len(wave) - 1)] for net, wave in inputs.items()}
             for level in "01" if clocks else "0":
-                values = self._step(state, given | dict.fromkeys(clocks, level))
-                state = {net: values[self._registers.get(net, net)] for net in state}
+                values = self._react(state, clock_levels, given | dict.fromkeys(clocks, level))
             history.append([values[net] for net in self._outputs])
             if cycle < last_change:
                 continue
@@ -91,12 +87,49 @@ class Unrolling:
             f"it still changes after {len(history)} clock cycles with the operands held; give "
             "the control inputs a value for each cycle, as in tie={'start': [0, 1, 0]}"
         )
-        return [gates.agreed(nets, reason) for nets in zip(*history[first:], strict=True)]
+        return [self._gates.agreed(nets, reason) for nets in zip(*history[first:], strict=True)]
+
+    def _at_power_up(self) -> dict[Net, Net]:
+        def value(net: Net, reason: str) -> Net:
+            return self._initial.get(net) or self._gates.unknown(f"{self._name(net)} {reason}")
+
+        latch = "is a latch that keeps an earlier value; assign it on every path"
+        register = "is a register that keeps its value from power-up; reset it or load it"
+        return {
+            **{
+                net: value(net, "depends on itself; a multiplier has no loop")
+                for net in self._loops
+            },
+            **{net: value(net, register) for net in self._registers},
+            **{held: value(net, latch) for net, held in self._latches.items()},
+        }
+
+    def _react(
+        self, state: dict[Net, Net], clock_levels: dict[Net, Net], inputs: dict[Net, Net]
+    ) -> dict[Net, Net]:
+        """Every wire after the inputs change. It brings `state` and `clock_levels` up to date.
+
+        As in a simulator, registers change after all gates have, and may then clock others.
+        """
+        for _ in range(_MAX_DELTAS):
+            values = self._step(state, inputs)
+            state |= {net: values[net] for net in self._loops}
+            state |= {held: values[net] for net, held in self._latches.items()}
+            for net, register in self._registers.items():
+                now = {name: values[pin] for name, pin in register.pins.items()}
+                state[net] = register.next(
+                    self._gates, state[net], now, clock_levels.get(net, now["C"])
+                )
+                clock_levels[net] = now["C"]
+            if all(state[net] == values[net] for net in self._registers):
+                break
+        return values
 
     def _step(self, state: dict[Net, Net], inputs: dict[Net, Net]) -> dict[Net, Net]:
         gates = self._gates
         values = self._fixed | state | inputs
         for _ in range(1 + min(len(self._loops), _MAX_PASSES)):
+            before = [values[net] for net in self._loops]
             for net, drivers in self._order:
                 found = [gate(gates, *map(values.__getitem__, pins)) for gate, pins in drivers]
                 if net in inputs:
@@ -105,6 +138,8 @@ class Unrolling:
                     reason = f"{self._name(net)} has several drivers that differ; assign it once"
                     found = [gates.agreed(found, reason)]
                 values[net] = found[0]
+            if before == [values[net] for net in self._loops]:
+                break
         return values
 
     def _sort(self) -> None:
@@ -134,15 +169,16 @@ class Unrolling:
         cells = self._drivers.get(net, [])
         drivers = []
         for cell in cells:
-            if cell["type"] == _STATE and len(cells) == 1:
-                self._registers[net] = self._pin(cell["connections"]["D"][0])
-                roots.append(self._registers[net])
-                return []
+            if (storage := Storage.of(cell)) and len(cells) == 1:
+                pins = {name: self._pin(pin) for name, pin in storage.pins.items()}
+                return self._store(net, storage._replace(pins=pins), roots)
             if cell["type"] in WORD_CELLS:
                 drivers.append(self._bit_of_word(cell, net))
                 continue
             if cell["type"] not in _CELLS:
                 reason = f"comes from a {cell['type']} cell, which has no gates; write it otherwise"
+                if len(cells) > 1:
+                    reason = "has several drivers; assign it in one block"
                 self._fixed[net] = self._gates.unknown(f"{self._name(net)} {reason}")
                 return []
             names, gate = _CELLS[cell["type"]]
@@ -150,6 +186,20 @@ class Unrolling:
         if not drivers:
             self._fixed[net] = self._gates.unknown(f"nothing drives {self._name(net)}; assign it")
         return drivers
+
+    def _store(self, net: Net, storage: Storage, roots: list[Net]) -> list[Driver]:
+        """A register cuts the logic, and a latch is a gate that also takes its earlier value."""
+        if storage.clock is not None:
+            self._registers[net] = storage
+            roots += storage.pins.values()
+            return []
+
+        def latch(gates: Gates, held: Net, *now: Net) -> Net:
+            return storage.next(gates, held, dict(zip(storage.pins, now, strict=True)))
+
+        self._latches[net] = held = f"held{net}"
+        self._fixed[held] = "0"  # The state takes its place.
+        return [(latch, [held, *storage.pins.values()])]
 
     def _bit_of_word(self, cell: Any, net: Net) -> Driver:
         ports = cell["connections"]
