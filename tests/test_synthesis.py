@@ -165,6 +165,31 @@ def test_a_workload_gives_the_switching_of_its_operands():
         al.synthesize("exact_int8", workload=seen)
 
 
+def test_an_adder_switches_under_the_running_sum_of_a_workloads_products():
+    adder = al.load_adder(
+        "module add(input [5:0] a, b, output [6:0] s); assign s = a + b; endmodule"
+    )
+    layer = al.ApproxLinear(4, 1, multiplier="exact_int4")
+    torch.nn.init.constant_(layer.weight, -1)
+    x, w = (
+        al.Format("int4").quantize(t).codes[0, 0].item()
+        for t in (torch.ones(1, 4), layer.weight.detach())
+    )
+    sums = torch.arange(1 << 16) * x * w % 64
+    expected = al.synthesize(adder, workload=(sums, torch.full_like(sums, x * w % 64)))
+    found = al.synthesize(adder, workload=al.workload(layer, [torch.ones(1, 4)], progress=False))
+    assert 0 < found.energy == expected.energy < al.synthesize(adder).energy
+
+
+def test_a_loop_of_sums_costs_what_its_array_does():
+    looped = al.load("""module m(input [4:0] x, w, output reg [9:0] p); integer i, j;
+        always @* begin p = 0;
+          for (i = 0; i < 5; i = i + 1) for (j = 0; j < 5; j = j + 1)
+            p = p + ((x[i] & w[j]) << i + j);
+        end endmodule""")
+    assert al.synthesize(looped).area == pytest.approx(al.synthesize("exact_uint5").area, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

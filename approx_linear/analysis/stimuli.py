@@ -45,6 +45,16 @@ def stimulus(
     return Stimulus(*_drawn(layers, steps, random), "the workload's operands")
 
 
+def running_sums(workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs) -> Stimulus:
+    """Operands for an adder. A workload's are one long sum of exact products, which wraps."""
+    if workload is None or isinstance(workload, tuple):
+        return stimulus(workload, bits, signs)
+    products = np.multiply(*_drawn(_layers(workload), _STEPS, np.random.RandomState(0)))
+    operands = zip((products.cumsum() - products, products), bits, signs, strict=True)
+    x, w = (all_codes(width, signed)[values % (1 << width)] for values, width, signed in operands)
+    return Stimulus(x, w, "the running sum of the workload's products")
+
+
 def _layers(workload: object) -> list[Histogram]:
     if not isinstance(workload, Workload | Histogram):
         raise TypeError(

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from approx_linear.analysis.stimuli import Stimulus, WorkloadLike, stimulus
+from approx_linear.analysis.stimuli import Stimulus, WorkloadLike, running_sums, stimulus
 from approx_linear.arithmetic import Adder
 from approx_linear.formats.cells import liberty as liberty_files
 from approx_linear.formats.cells.generic import GENERIC
@@ -65,7 +65,8 @@ def synthesize(
     m = circuit if isinstance(circuit, Adder) else multiplier(circuit)
     flow = Flow(liberty, timeout)
     rtl = rtl_of(m)
-    return flow.cost(m, stimulus(workload, rtl.bits, rtl.signs))
+    operands = running_sums if isinstance(m, Adder) else stimulus
+    return flow.cost(m, operands(workload, rtl.bits, rtl.signs))
 
 
 class Flow:

@@ -16,7 +16,7 @@ Module = dict[str, Any]
 
 BUFFER = "al_buffer"
 """The type of the cells that keep apart the drivers of one wire."""
-WORD_CELLS = ("$add", "$sub", "$div", "$mod", "$pow")
+WORD_CELLS = ("$div", "$mod", "$pow")
 """The types of the cells that are not turned into gates."""
 
 _CONFLICT = "multiple conflicting drivers"
@@ -24,9 +24,10 @@ _CONFLICT = "multiple conflicting drivers"
 _FLATTEN = "proc -noopt; delete t:$print t:$check t:$assert t:$assume t:$cover; insbuf; flatten"
 _ONE_DRIVER = f'logger -werror "{_CONFLICT}"; check'
 _SEVERAL_DRIVERS = f"chtype -map $_BUF_ {BUFFER}"
+# alumacc makes a chain of sums one carry-save tree, as any synthesis would, which costs far less.
 # Without -keepdc, an undefined bit would get whichever value suits the optimiser.
 _TO_GATES = f"""
-opt_clean; memory_collect; memory_map; opt -keepdc -noff; wreduce -keepdc; opt_clean
+opt_clean; memory_collect; memory_map; opt -keepdc -noff; wreduce -keepdc; opt_clean; alumacc
 dffunmap; {"; ".join(f"chtype -map {cell} al_{cell}" for cell in WORD_CELLS)}
 techmap; {"; ".join(f"chtype -map al_{cell} {cell}" for cell in WORD_CELLS)}
 opt_expr -keepdc; opt_clean

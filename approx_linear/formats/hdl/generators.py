@@ -27,8 +27,8 @@ def array(
         constant -= is_negative << (i + j)
     terms += ((column, "1'b1") for column in range(sum(bits)) if constant >> column & 1)
     summary = "Sums the partial products"
-    omitted = [f"rows {first_row} to {first_row + rows - 1}"] * bool(rows)
-    omitted += [f"columns 0 to {columns - 1}"] * bool(columns)
+    omitted = [f"{rows} of their rows, from row {first_row}"] * bool(rows)
+    omitted += [f"the lowest {columns} of their columns"] * bool(columns)
     summary += f", without {' and '.join(omitted)}." if omitted else "."
     return Rtl(bits, signs, sum(bits), _column_sum(terms, sum(bits)), summary)
 

@@ -4,7 +4,7 @@ Behavioural code computes on 32-bit integers whose bits are mostly constant. Yos
 gate and then remove most, which takes it seconds for one divider; here they are never built.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from approx_linear.formats.hdl.gates import Gates, Net
@@ -21,9 +21,9 @@ def compute(gates: Gates, cell: Any, inputs: Sequence[Net]) -> Word:
     if cell["type"] == "$pow":
         return _power(gates, _extended(a, width, a_signed), b, b_signed)
     signed = a_signed and b_signed
-    size = width if cell["type"] in ("$add", "$sub") else max(len(a), len(b), width)
-    a, b = _extended(a, size, signed), _extended(b, size, signed)
-    return _OPERATIONS[cell["type"]](gates, a, b, signed)[:width]
+    size = max(len(a), len(b), width)
+    quotient, rest = _divide(gates, _extended(a, size, signed), _extended(b, size, signed), signed)
+    return (quotient if cell["type"] == "$div" else rest)[:width]
 
 
 def _extended(word: Word, width: int, signed: bool) -> Word:
@@ -100,11 +100,3 @@ def _trimmed(word: Word) -> Word:
 
 def _unknown_if(gates: Gates, condition: Net, word: Word, reason: str) -> Word:
     return [gates.mux(net, gates.unknown(reason), condition) for net in word]
-
-
-_OPERATIONS: dict[str, Callable[[Gates, Word, Word, bool], Word]] = {
-    "$add": lambda gates, a, b, _: _add(gates, a, b),
-    "$sub": lambda gates, a, b, _: _subtract(gates, a, b),
-    "$div": lambda *operands: _divide(*operands)[0],
-    "$mod": lambda *operands: _divide(*operands)[1],
-}

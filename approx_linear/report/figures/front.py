@@ -105,7 +105,7 @@ def _pinned(
 def _frame(sweep: SweepRecord, given: Axes | None, view: View) -> Axes:
     setup, ax = sweep.setup, style.axes(given, *_SIZE)
     label = printable(axis_label(sweep, view.axis))
-    ax.set_xlabel(textwrap.fill(label, 95), fontsize=LABEL, **LITERAL)
+    ax.set_xlabel(textwrap.fill(label, 80), fontsize=LABEL, **LITERAL)
     better = "" if setup.higher_is_better else " (lower is better)"
     ax.set_ylabel(printable(view.metric) + better, fontsize=LABEL, **LITERAL)
     ax.grid(linewidth=0.4, alpha=0.4)
@@ -130,7 +130,13 @@ def _draw_singles(ax: Axes, marks: Sequence[Mark]) -> None:
         colours = [PURPLE if m.is_highlighted else DARK if m.exact else ORANGE for m in beyond]
         arrow = "v" if beyond[0].beyond < beyond[0].score else "^"
         _scatter(
-            ax, beyond, "Off the scale", edgecolor=colours, facecolor="none", marker=arrow, s=18
+            ax,
+            beyond,
+            "Off the scale",
+            edgecolor=colours,
+            facecolor=[PURPLE if mark.is_highlighted else "none" for mark in beyond],
+            marker=arrow,
+            s=18,
         )
 
 
