@@ -1,9 +1,10 @@
-"""Times `load` on an 8-bit multiplier as each kind of table file, a C model and a Verilog design.
+"""Times `load` on an 8-bit multiplier as each kind of table file, a C model and Verilog designs.
 
 Every load is checked first. A circuit is timed with an empty cache, and then with its build cached.
 With APPROX_LINEAR_REFERENCE, it also times the factoring of EvoApproxLib's tables.
 """
 
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -36,6 +37,17 @@ VERILOG = """module model(input signed [7:0] x, w, output signed [15:0] p);
   assign p = x * $signed({w[7:2], 2'b00});
 endmodule
 """
+# On 32-bit integers, with dividers whose divisors are not constant.
+BEHAVIOURAL = """module model(input signed [7:0] x, w, output reg signed [15:0] p);
+  integer i, top, scaled;
+  always @* begin
+    top = 0;
+    for (i = 0; i < 7; i = i + 1) if (x[i]) top = i;
+    scaled = x * 2 ** top / 2 ** top * 256 / 256;
+    p = scaled * ((w + 128) / 4 * 4 - 128) * (1 << top) / (1 << top);
+  end
+endmodule
+"""
 
 
 def expected() -> al.Multiplier:
@@ -61,9 +73,11 @@ def table_files(folder: Path) -> Target:
 
 def circuits(folder: Path) -> list[Target]:
     table, targets = Table("Circuits", "Kind", ["first ms", "cached ms"]), []
-    for label, name, source, tool in (
-        ("C model", "model.c", C_MODEL, "cc"),
-        ("Verilog design", "model.v", VERILOG, "yosys"),
+    has_yosys = importlib.util.find_spec("pyosys") or shutil.which("yosys")
+    for label, name, source, has_tool in (
+        ("C model", "model.c", C_MODEL, shutil.which("cc")),
+        ("Verilog design", "model.v", VERILOG, has_yosys),
+        ("Behavioural Verilog", "behavioural.v", BEHAVIOURAL, has_yosys),
     ):
         file, first, cached = folder / name, None, None
         file.write_text(source)
@@ -72,7 +86,7 @@ def circuits(folder: Path) -> list[Target]:
             os.environ["APPROX_LINEAR_CACHE"] = tempfile.mkdtemp(dir=folder)
             al.load(file)
 
-        if shutil.which(tool):
+        if has_tool:
             check(file)
             first = milliseconds(load_uncached, CPU)
             cached = milliseconds(lambda file=file: al.load(file), CPU)

@@ -34,7 +34,7 @@ def test_helpers_are_found_and_other_files_do_no_harm(tmp_path):
             "notes.v": "not Verilog at all",
         },
     )
-    (tmp_path / "m.v").write_text(TOP + BENCH, encoding="utf-16")
+    (tmp_path / "m.v").write_text(TOP.replace(" ", "\xa0") + BENCH, encoding="utf-16")
     assert al.load(tmp_path / "m.v") == al.load(tmp_path) == even()
     write(tmp_path, {"parts/all.v": CUT.replace("14", "15")})
     assert al.load(tmp_path / "m.v") == al.multiplier("exact_uint4")

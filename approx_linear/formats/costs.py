@@ -22,7 +22,7 @@ _NAMES = ("name", "design", "circuit", "multiplier", "module", "file")
 _TECHNOLOGIES = ("technology", "tech", "node", "process", "pdk", "flow")
 _FILLERS = r"total|cell|max|avg|average|in|pdk\d+"
 _TECHNOLOGY = r"[A-Z]*\d\d+[A-Z]*"
-_EMPTY = ("", "-", "n/a", "na", "unknown")
+_EMPTY = ("", "-", "n/a", "na", "nan", "unknown")
 _SIGNED: dict[str, bool | Signs] = {
     **dict.fromkeys(("true", "yes", "1", "signed"), True),
     **dict.fromkeys(("false", "no", "0", "unsigned"), False),
@@ -168,6 +168,7 @@ def _rows(header: list[str], body: list[list[str]], file: Path) -> list[Row]:
         {"name": name}
         | {c: value(c, cells[i]) for c, cells in named.items() if cells[i].lower() not in _EMPTY}
         for i, name in enumerate(columns[_name_column(headings) or 0])
+        if name
     ]
 
 

@@ -91,7 +91,7 @@ def _parameter(name: str, value: object) -> int | str:
 
 
 def _waveform(name: str, value: object) -> list[int]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not values or not all(isinstance(each, int | np.integer) for each in values):
         raise TypeError(f"tie gives {name} {value!r}; pass an integer, or one for each clock cycle")
     return list(map(int, values))

@@ -95,7 +95,7 @@ def own_text(preprocessed: str) -> str:
 
 def functions(text: str, offset: int = 0, scope: str = "") -> dict[str, Function]:
     """The definitions in a model's own text, by name: a name, parentheses, and then braces."""
-    found = {}
+    found: dict[str, Function] = {}
     start = 0
     for group, body in pairwise((c_syntax.Group("", ";", 0), *c_syntax.file_scope(text))):
         if group.kind == ";":

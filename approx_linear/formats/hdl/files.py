@@ -16,7 +16,8 @@ _LEVELS = ("*", "*/*", "*/*/*")
 
 
 def read(file: Path) -> str:
-    return to_text(DESIGN.read(file))
+    """Code that was copied from a web page or a PDF has no-break spaces."""
+    return to_text(DESIGN.read(file)).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def nearby(folders: Sequence[Path], suffixes: Collection[str]) -> Iterator[list[Path]]:

@@ -63,5 +63,6 @@ class Gates:
 
     def negated(self, number: Sequence[Net], when: Net) -> list[Net]:
         """Two's complement flips the bits above the lowest 1."""
-        below = itertools.accumulate(number, self.or_, initial="0")
+        shifted: list[Net] = ["0", *number]
+        below = itertools.accumulate(shifted, self.or_)
         return [self.xor(a, self.and_(when, b)) for a, b in zip(number, below, strict=False)]

@@ -114,7 +114,7 @@ def _grouped(ports: list[Bus]) -> list[Bus]:
         stem, index = split_index(port.name)
         if len(port.nets) == 1 and index is not None:
             groups.setdefault(stem, {})[index] = port
-    buses = {}
+    buses: dict[str, Bus] = {}
     for stem, members in groups.items():
         indices = sorted(members)
         is_free = all(port.name != stem for port in ports)

@@ -31,6 +31,7 @@ _ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 def read(data: bytes, file: Path, hints: Hints, key: str | None) -> TruthTable | Mantissas | State:
     """What the bytes of a file hold."""
     suffix = file.suffix.lower()
+    found: State | Grid
     if suffix not in _RAW_SUFFIXES and (sheets := worksheets(data)) is not None:
         found = _read_text(sheets[pick([*sheets], key)]().encode(), None)
     elif (named := _arrays(data, suffix)) is not None:

@@ -28,7 +28,8 @@ def read(data: bytes) -> dict[str, Callable[[], str]]:
         names = [sheet.title for sheet in book.worksheets if any(map(_line, sheet.values))]
 
     def text(name: str) -> str:
-        lines, cells = [], 0
+        lines: list[str] = []
+        cells = 0
         rows = book[name].values
         while True:
             with library_errors("workbook"):
