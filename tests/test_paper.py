@@ -43,7 +43,7 @@ def test_a_sweeps_table_has_the_errors_the_costs_and_their_product(sweep, tmp_pa
     assert row[r"Top-1, \%"] == f"$-${-sweep.rows[3].score:.4f}"
     assert (row["Energy"], row["PDP, pJ"], row["EP"]) == ("0.5000", "1", r"25.00\%")
     assert row["NMED"] == r"$1.53 \times 10^{-5}$"
-    assert row[r"Area, \textmu{}m\textsuperscript{2}"] == "89"
+    assert row[r"Area, $\mu$m\textsuperscript{2}"] == "89"
     sweep.to_csv(tmp_path / "table.csv")
     with (tmp_path / "table.csv").open() as file:
         assert [row["pdp_pj"] for row in csv.DictReader(file)][2:4] == ["2.0", "1.0"]

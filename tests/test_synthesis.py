@@ -87,13 +87,14 @@ def test_a_library_reads_alike_however_it_was_saved(nand, tiny):
     head, *cells = LIBRARY.rstrip().removesuffix("}").split("  cell (")
     saved = {
         "packed.lib.gz": gzip.compress(LIBRARY.encode()),
+        "mac.lib": LIBRARY.replace("\n", "\r").encode(),
         "windows.lib": b"\xef\xbb\xbf" + LIBRARY.replace("\n", "\r\n").encode(),
         **{f"{i}.lib": f"{head} cell ({cell}}}".encode() for i, cell in enumerate(cells)},
     }
     for name, data in saved.items():
         tiny.with_name(name).write_bytes(data)
     expected = al.synthesize(nand, tiny)
-    for names in ["packed.lib.gz"], ["windows.lib"], ["0.lib", "1.lib", "2.lib"]:
+    for names in ["packed.lib.gz"], ["windows.lib"], ["mac.lib"], ["0.lib", "1.lib", "2.lib"]:
         cost = al.synthesize(nand, [tiny.with_name(name) for name in names])
         assert (cost.area, cost.delay, cost.energy) == (3, expected.delay, expected.energy)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -116,7 +116,7 @@ def rtl_of(m: Multiplier | Adder) -> Rtl:
 def _read_library(liberty: Liberty | None) -> Library:
     if liberty is None:
         return GENERIC
-    files = liberty if isinstance(liberty, list | tuple) else [liberty]
+    files: Sequence[Any] = liberty if isinstance(liberty, list | tuple) else [liberty]
     if not files or not all(isinstance(file, str | os.PathLike) for file in files):
         raise TypeError(f"liberty is {liberty!r:.80}; pass a Liberty file, or a list of them")
     return liberty_files.read([Path(file).expanduser() for file in files])

@@ -12,7 +12,7 @@ from approx_linear.formats.files import write_file
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
-from approx_linear.report.facts import cost_columns, fact, metric_columns
+from approx_linear.report.facts import Row, cost_columns, fact, metric_columns
 from approx_linear.report.latex import comparison
 from approx_linear.report.text import table
 from approx_linear.study.candidates import gather
@@ -74,7 +74,9 @@ def _built_in() -> Result:
 def _given(args: argparse.Namespace) -> Result:
     flow = Flow(args.liberty) if args.liberty or args.synthesize else None
     candidates = gather(args.multipliers)
-    rows, shown, costs, errors = [], [], [], []
+    rows: list[Row] = []
+    shown: list[Row] = []
+    costs, errors = [], []
     for name, value, error, *_ in candidates:
         if value is None:
             rows.append({"name": name, "error": error})

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from approx_linear.formats.codes import Signs
@@ -60,7 +60,7 @@ def identifier(name: str) -> str:
 
 def from_fields(fields: dict[str, Any] | None) -> Rtl | None:
     """The inverse of `dataclasses.asdict`."""
-    return Rtl(**fields | {"core": from_fields(fields["core"])}) if fields else None
+    return replace(Rtl(**fields), core=from_fields(fields["core"])) if fields else None
 
 
 def swapped(core: Rtl) -> Rtl:

@@ -23,7 +23,7 @@ _ESCAPES = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "`": r"\textasciigrave{}",
-    "µ": r"\textmu{}",
+    "µ": r"$\mu$",
     "²": r"\textsuperscript{2}",
     _MISSING: "--",
 }

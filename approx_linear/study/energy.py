@@ -124,6 +124,7 @@ def warn_of_mixed_costs(multipliers: Sequence[Multiplier]) -> None:
     groups: dict[str | None, list[str]] = {}
     for m in costed:
         groups.setdefault(m.technology, []).append(m.name)
+    problem: str | None
     if len(groups) > 1:
         problem = "the costs are of different technologies or flows: " + "; ".join(
             f"{'none stated' if label is None else label} for {', '.join(names[:3])}"

@@ -71,7 +71,7 @@ def _library(data: bytes) -> Library:
 def _parse(data: bytes) -> _Group:
     if b"\0" in data:
         raise ValueError("it is binary, like a compiled .db")
-    text = re.sub(r"\\\s*\n", "", _COMMENT.sub(r"\1", data.decode("latin-1")))
+    text = re.sub(r"\\\s*\n", "", _COMMENT.sub(r"\1", data.decode("latin-1").replace("\r", "\n")))
     stack = [_Group("", "")]
     for name, value, arguments, opens in _STATEMENT.findall(text):
         if opens:
@@ -188,5 +188,5 @@ class _Reader:
         return Lookup(
             [slew * self.nanoseconds for slew in slews],
             [load * self.femtofarads for load in loads],
-            values.reshape((len(slews), len(loads)), order=order).tolist(),  # type: ignore[call-overload]
+            values.reshape((len(slews), len(loads)), order=order).tolist(),
         )

@@ -34,7 +34,7 @@ def array(
 
 
 def kulkarni(bits: tuple[int, int]) -> Rtl:
-    terms = []
+    terms: list[tuple[int, str]] = []
     for j, i in itertools.product(range(0, bits[1], 2), range(0, bits[0], 2)):
         has_x, has_w = i + 1 < bits[0], j + 1 < bits[1]
         crossed = [f"x[{i + 1}] & w[{j}]"] * has_x + [f"x[{i}] & w[{j + 1}]"] * has_w
