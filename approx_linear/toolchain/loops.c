@@ -16,8 +16,9 @@ __attribute__((visibility("default"), flatten, noinline)) void al_pairs(
   for (long i = 0; i < count; ++i) products[i] = al_product(x[i], w[i]);
 }
 
-static inline void al_add_lanes(const al_operand* __restrict held, const al_operand* __restrict lanes,
-                                int depth, al_sum* __restrict sums, int is_x_held) {
+static inline void al_add_lanes(const al_operand* __restrict held,
+                                const al_operand* __restrict lanes, int depth,
+                                al_sum* __restrict sums, int is_x_held) {
   al_sum totals[kAlLanes] = {0};
   for (int k = 0; k < depth; ++k, lanes += kAlLanes) {
     if (kAlLarge) {
