@@ -183,8 +183,8 @@ def test_wrong_arguments(tmp_path):
         al.load(tmp_path / "absent.csv")
     with pytest.raises(ValueError, match="a folder"):
         al.load(tmp_path)
-    with pytest.raises(ValueError, match="no layout goes with the name 'm.v'"):
-        SMALL.save(tmp_path / "m.v")
+    with pytest.raises(ValueError, match="no layout goes with the name 'm.xyz'"):
+        SMALL.save(tmp_path / "m.xyz")
     with pytest.raises(ValueError, match="layout is 'excel'"):
         SMALL.save(file, "excel")
     with pytest.raises(ValueError, match="TFApprox's layout holds int16"):
