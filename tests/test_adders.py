@@ -72,6 +72,12 @@ def test_an_output_that_may_be_the_carry_is_not_guessed():
     assert_drops_two_bits(al.load_adder(source, tie=tie, ports=("a", "b", "{flag, sum}")), 8, False)
 
 
+def test_operands_in_the_other_order_are_pointed_out():
+    with pytest.warns(UserWarning, match="the running sum is B and the product is A"):
+        adder = al.load_adder("int add8u_X(int B, int A) { return (A & ~3) + B; }")
+    assert_drops_two_bits(adder.swapped(), 8, False)
+
+
 def test_metrics_and_swapping():
     adder = al.load_adder("int f(int a, int b) { return (a & ~3) + b; }", bits=6)
     found = adder.metrics()

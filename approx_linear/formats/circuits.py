@@ -134,11 +134,12 @@ def tabulate(evaluate: Evaluate, reading: Reading) -> TruthTable:
     return reading.table(evaluate(x, w, reading.signs))
 
 
-def note_operand_order(names: Sequence[str], label: str) -> None:
+def note_operand_order(names: Sequence[str], label: str, hints: Hints) -> None:
     first, second = names
+    one, other = ("running sum", "product") if hints.is_adder else ("activation", "weight")
     if is_weight_first(first, second):
         warnings.warn(
-            f"{label} takes its operands as ({first}, {second}), so the activation is {first} and "
-            f"the weight is {second}; call .swapped() to make {second} the activation",
+            f"{label} takes its operands as ({first}, {second}), so the {one} is {first} and "
+            f"the {other} is {second}; call .swapped() to make {second} the {one}",
             stacklevel=2,
         )

@@ -64,8 +64,7 @@ def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
         found = _read_float_patterns(probe, FloatPatterns(format), hints, options.wiring, label)
     else:
         found = _read_integer(probe, hints, options.wiring, label)
-    if not hints.is_adder:
-        circuits.note_operand_order(probe.operands, probe.function.name)
+    circuits.note_operand_order(probe.operands, probe.function.name, hints)
     return NamedCircuit(probe.function.name, found, in_comments(text))
 
 

@@ -70,8 +70,8 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         in_c = rewired(reading.signs).as_c(_c_name(design), any(reading.signs))
         _check_defined(design, netlist)
         found = trials.integer_model(Probe(in_c, None, options.timeout), reading)
-    if options.ports is None and not hints.is_adder:
-        circuits.note_operand_order((x.name, w.name), design.name)
+    if options.ports is None:
+        circuits.note_operand_order((x.name, w.name), design.name, hints)
     settings = ", ".join(f"{name}={value}" for name, value in options.parameters.items())
     summary = f"The gates of {design.name}" + f" with {settings}" * bool(settings) + "."
     return NamedCircuit(design.name, found, costs, from_netlist(netlist, reading.signs, summary))
