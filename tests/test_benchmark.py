@@ -37,3 +37,14 @@ def test_a_wrong_answer_is_not_timed(benchmark, device):
     case.call = lambda: sums
     with pytest.raises(SystemExit, match="int_linear is wrong by 1"):
         case.ours()
+
+
+def test_the_accumulators_targets_are_printed(benchmark, device, monkeypatch, capsys):
+    module = importlib.import_module("accumulators")
+    for name in ("CUBE", "CPU_SHAPE"):
+        monkeypatch.setattr(module, name, benchmark.Shape(20, 24, 40))
+    monkeypatch.setattr(sys, "argv", ["accumulators.py", "--device", device.type])
+    module.main()
+    targets = capsys.readouterr().out.partition("Target\n")[2].splitlines()
+    assert len(targets) == {"cpu": 1, "cuda": 7}[device.type]
+    assert all(line.endswith(("met", "MISSED")) for line in targets)

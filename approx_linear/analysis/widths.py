@@ -62,8 +62,8 @@ def measure(
     outputs, overflows = 0, dict.fromkeys(named, 0)
 
     def sums(x: Tensor, accumulator: Accumulator | None) -> Tensor:
-        operands = (codes.in_order(each, accumulator) for each in (x, w))
-        return int_linear(*operands, m, out_dtype=torch.int64, accumulator=accumulator)  # type: ignore[misc]
+        rows, columns = codes.in_order(x, accumulator), codes.in_order(w, accumulator)
+        return int_linear(rows, columns, m, out_dtype=torch.int64, accumulator=accumulator)
 
     for part in codes.x_parts():
         x = as_operand(part, m, 0)

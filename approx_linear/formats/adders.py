@@ -29,11 +29,14 @@ class Output(NamedTuple):
 
     def sums(self, a: Integers, b: Integers, out: Integers) -> Integers:
         span, half = 1 << self.bits, 1 << self.bits - 1
+        found: Integers
         if not self.has_top_bit:
-            return a + b + ((out - a - b + half) & span - 1) - half
-        if not self.signed:
-            return out & 2 * span - 1
-        return ((out + span) & 2 * span - 1) - span + 2 * ((a & half) + (b & half))
+            found = a + b + ((out - a - b + half) & span - 1) - half
+        elif not self.signed:
+            found = out & 2 * span - 1
+        else:
+            found = ((out + span) & 2 * span - 1) - span + 2 * ((a & half) + (b & half))
+        return found
 
     def in_c(self, out: str) -> str:
         span, half, out = 1 << self.bits, 1 << self.bits - 1, f"(long)({out})"

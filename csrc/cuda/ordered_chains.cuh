@@ -13,7 +13,8 @@
 
 namespace approx::cuda {
 
-// The one table that a block keeps in shared memory: that of its functor, or of its adder.
+// The one table that a block keeps in shared memory: the share_table() of its functor or of its
+// adder fills it.
 extern __shared__ uint4 chained_table[];
 
 template <class Adder>
@@ -54,7 +55,7 @@ struct ChainedSums {
 };
 
 template <class T>
-constexpr bool kSharesTable = requires(T value) { value.shared_table; };
+constexpr bool kSharesTable = requires(T value) { value.share_table(); };
 
 // A block with a table has its multiprocessor to itself, and so twice the registers.
 template <class Functor, class Adder>
@@ -64,14 +65,9 @@ __global__ __launch_bounds__(kOrderedThreads,
                                  : 2) void chained_kernel(const __grid_constant__ Problem p,
                                                           const __grid_constant__ OrderedGrid grid,
                                                           Functor functor, Adder adder) {
-  const auto share = [](const void* table) {  // The tile's first barrier makes it visible.
-#pragma unroll 8
-    for (int i = threadIdx.x; i < table_bytes(2) / 16; i += kOrderedThreads) {
-      chained_table[i] = __ldg(static_cast<const uint4*>(table) + i);
-    }
-  };
-  if constexpr (kSharesTable<Functor>) share(functor.shared_table);
-  if constexpr (kSharesTable<Adder>) share(adder.shared_table);
+  // The tile's first barrier makes the table visible.
+  if constexpr (kSharesTable<Functor>) functor.share_table();
+  if constexpr (kSharesTable<Adder>) adder.share_table();
   using Tile = OrderedTile<Functor, Adder, ChainedSums<Adder>>;
   static_assert(Tile::kRows == kChainedTile && Tile::kColumns == kChainedTile);
   Tile::run(p, grid, functor, adder);

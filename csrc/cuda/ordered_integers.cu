@@ -62,11 +62,18 @@ struct GlobalPlaneProduct : PlaneOperands {
 };
 
 struct SharedPlaneProduct : PlaneOperands {
-  const void* shared_table;
+  const char* plane;
+
+  __device__ void share_table() const {
+#pragma unroll 8
+    for (int i = threadIdx.x; i < table_bytes(2) / 16; i += kOrderedThreads) {
+      chained_table[i] = __ldg(reinterpret_cast<const uint4*>(plane) + i);
+    }
+  }
 
   __device__ int32_t add_to(Operand x, Operand w, int32_t start) const {
-    const char* plane = reinterpret_cast<const char*>(chained_table);
-    return start + base + *reinterpret_cast<const uint16_t*>(plane + (x + w));
+    const char* shared = reinterpret_cast<const char*>(chained_table);
+    return start + base + *reinterpret_cast<const uint16_t*>(shared + (x + w));
   }
 };
 
@@ -109,12 +116,26 @@ struct LowerOrChain : PlainChain {
 };
 
 struct TableChain : PlainChain {
-  const void* shared_table;
+  const int16_t* errors;
+
+  // Many multipliers give products whose low bits are zero. So that those still spread over the
+  // banks, all bits of an index choose its bank.
+  __device__ static int16_t& entry(uint32_t index) {
+    return reinterpret_cast<int16_t*>(chained_table)[index ^ index >> 5 ^ index >> 10];
+  }
+
+  __device__ void share_table() const {
+#pragma unroll 4
+    for (int i = 8 * threadIdx.x; i < kAdderEntries; i += 8 * kOrderedThreads) {
+      const auto eight = Packed<int16_t>::load(errors + i);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) entry(i + j) = eight[j];
+    }
+  }
 
   __device__ Sum step(Sum state, const auto& product) const {
     const int32_t p = product(0);
-    const auto* errors = reinterpret_cast<const int16_t*>(chained_table);
-    return state + p + errors[TableAdder<int32_t>::index(state, p)];
+    return state + p + entry(__byte_perm(p, state, 0x0040) & 0xffff);
   }
 };
 
