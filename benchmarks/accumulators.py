@@ -81,10 +81,8 @@ def measure(shape: Shape, device: torch.device) -> tuple[dict[tuple[str, str], f
         times |= {(name, label): ms for name, ms in zip(cases, found, strict=True)}
 
     floats = Case(shape, al.multiplier("float_mitchell"), device)
-    table = Table("After float_mitchell", "Sum", ["ms", "GMAC/s"])
-    for label, parameters in {"float16": "", "float16, towards zero": ",rounding=zero"}.items():
-        ms = times["floats", label] = floats.time(f"float:format=float16{parameters}")
-        table.row(label, ms, shape.gmacs(ms))
+    ms = times["floats", "float16"] = floats.time("float:format=float16")
+    Table("After float_mitchell", "Sum", ["ms", "GMAC/s"]).row("float16", ms, shape.gmacs(ms))
     return times, cases["any table"]
 
 
