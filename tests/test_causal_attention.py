@@ -12,8 +12,11 @@ from torch.utils._pytree import tree_leaves
 import approx_linear as al
 from approx_linear import reference
 from approx_linear.functional import attention as implementation
+from approx_linear.functional import fused_attention
 from approx_linear.functional import scaled_dot_product_attention as attention
 from approx_linear.functional.attention import attend
+from approx_linear.functional.settings import settings_of
+from approx_linear.functional.site import Site
 
 pytestmark = pytest.mark.filterwarnings("ignore:attention has one")
 
@@ -178,6 +181,15 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped(small_blocks, dev
     torch.testing.assert_close(out.unique().cpu(), torch.tensor([0, 0.05]))
     (grad,) = torch.autograd.grad(out, v, torch.eye(40, device=device))
     torch.testing.assert_close(grad, out.mT)
+
+
+def test_what_the_fused_kernel_can_take_is_found_while_tracing():
+    def keys(x, m):
+        site = Site(settings_of(m, None, None, {}, has_weight=False))
+        return x + fused_attention._reach(site).keys
+
+    x, m = torch.zeros(()), al.Multiplier.from_function(lambda x, w: x * (w & ~1), signed=True)
+    assert torch.compile(keys, fullgraph=True, backend="eager")(x, m) == keys(x, m) > 0
 
 
 def test_compiled_blocks_train_as_eager_ones(small_blocks):

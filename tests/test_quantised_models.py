@@ -215,17 +215,19 @@ def test_the_formats_are_those_of_the_quantisers(name, multiplier, expected):
 
 def test_the_circuit_gets_the_codes_of_torchs_integer_model(device):
     layers = nn.Sequential(tq.QuantStub(), nn.Linear(8, 5, bias=False))
-    x = inputs(device).flatten(0, 2)
-    # The fused quantisers of version 1 train with a slightly other scale than they convert with.
+    x = inputs().flatten(0, 2)
+    # The fused quantisers of version 1, and observers on a GPU, train with a slightly other scale
+    # than they convert with. That moves the largest weight, which lies halfway between two codes.
     model = settled(prepare_qat(layers, "qnnpack", version=0), x)
-    stub, layer = tq.convert(copy.deepcopy(model).cpu())
-    codes, weight = stub(x.cpu()), layer.weight()
+    stub, layer = tq.convert(copy.deepcopy(model))
+    codes, weight = stub(x), layer.weight()
     m = al.multiplier("exact:signed=(False,True)")
     m = al.Multiplier.from_table(m.table() + torch.arange(256)[:, None] % 7, m.signs)
     sums = al.reference.int_linear(codes.int_repr(), weight.int_repr(), m)
     sums -= codes.q_zero_point() * weight.int_repr().sum(1)
     model[1].activation_post_process.disable_fake_quant()
-    assert_same(al.convert(model, m)(x).cpu(), sums * codes.q_scale() * weight.q_scale())
+    found = al.convert(model.to(device), m)(x.to(device))
+    assert_same(found.cpu(), sums * codes.q_scale() * weight.q_scale())
 
 
 @pytest.mark.parametrize("name", ["eager", "brevitas_quant_tensors"])

@@ -169,7 +169,7 @@ def test_opcheck(device):
     bias, weight = w[:, 0, 0, 0].clone(), values(4, 5, device=device)
     first = (x, *operators.scales(x, 0, al.Format("int6:asymmetric=true")), "int6")
     scales = operators.scales(w, 1, al.Format("int5"))
-    rest = (*scales, "int5", bias, *noisy(True)._native(device), 0, torch.float16)
+    rest = (*scales, "int5", bias, *noisy(True)._native(device), 0, "", None, torch.float16)
     window, ops = ((1, 2), (1, 1), (0, 1), (1, 0), 1), torch.ops.approx_linear
     for operator, arguments in [
         (ops.ranges, (x, 2)),

@@ -26,6 +26,8 @@ def assert_counts(histogram, x, w, m):
     assert histogram.x.equal(pairs.sum(1))
     assert histogram.w.equal(pairs.sum(0))
     expected = dataclasses.asdict(measure(m(x, w).numpy(), (x * w).numpy()))
+    # NMED divides by the largest product that the circuit takes, be it in the workload or not.
+    expected["nmed"] = expected["mae"] * m.metrics().nmed / m.metrics().mae
     assert dataclasses.asdict(histogram.metrics(m)) == pytest.approx(expected)
 
 

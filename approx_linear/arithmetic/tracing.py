@@ -22,9 +22,24 @@ _built = SimpleNamespace()
 
 
 def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes.
+
+    torch 2.11 hands it only constants, and a method its `self`. `traced_local` gives other objects.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def traced_frame() -> Any:
+    """The frame that Dynamo is interpreting, which called a `run_while_tracing` function."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tx
+
+
+def traced_local(name: str, frame: Any = None) -> Any:
+    """The real object in a variable of that frame, or of another."""
+    return (frame or traced_frame()).symbolic_locals[name].realize().value
 
 
 def from_text(build: Callable[[str], T], text: str) -> T:
@@ -49,19 +64,22 @@ def native_accumulator(
     """What the operators take in place of an Accumulator, or of None. Traceable."""
     if accumulator is None:
         return "", None
-    _place(accumulator, multiplier._circuit, device)
+    circuit = multiplier._circuit
+    if torch.compiler.is_dynamo_compiling():
+        _place_traced(device)
+    else:
+        accumulator._place(circuit, device)
     return accumulator._native, accumulator._tables.get(device)
 
 
 run_while_tracing(Circuit.place)
+run_while_tracing(Circuit.note)
+run_while_tracing(Multiplier._remember)
 
 
 @run_while_tracing
-def _place(accumulator: Any, circuit: Circuit, device: torch.device) -> None:
-    accumulator._place(circuit, device)
-
-
-run_while_tracing(Multiplier._remember)
+def _place_traced(device: torch.device) -> None:
+    traced_local("accumulator")._place(traced_local("circuit"), device)
 
 
 @run_while_tracing

@@ -147,13 +147,19 @@ def _extent(scores: Scores, blocks: list[Block], dropout_p: float) -> Tensor:
 def _by_blocks(weighing: _Weighing, blocks: list[Block]) -> Tensor:
     """[H, L, V]. The backward pass computes each block's probabilities again."""
     scores, _, _, values, dropout_p = weighing
-    run: Any = partial(_block, weighing)
+
+    def compute(block: Block, _: Tensor) -> Tensor:
+        """`checkpoint` restores the generators of only those devices that its arguments are on."""
+        return _block(weighing, block)
+
+    run: Any = compute
+    on_device = scores.q.values.new_empty(0)
     inputs = (scores.q.values, scores.k.values, values.w.values, scores.masks.mask)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=dropout_p != 0)
     heads, features = scores.q.values.shape[0], values.w.values.shape[1]
     # The longest rows come first, so that every later block fits in the memory that they free.
-    parts = [run(b).view(heads, b.stop - b.start, features) for b in blocks[::-1]]
+    parts = [run(b, on_device).view(heads, b.stop - b.start, features) for b in blocks[::-1]]
     return torch.cat(parts[::-1], dim=1)
 
 

@@ -115,15 +115,12 @@ def _reach(site: Site) -> _Reach:
     m = site.settings.arithmetic._effective
     if max(m.bits) > 8:
         return _Reach()
-    _examine(m._circuit, zeros.absorbs(m))
+    m._circuit.note("attention_reach", _examine)
     reach: _Reach = m._circuit.attention_reach  # type: ignore[attr-defined]
     return reach
 
 
-@run_while_tracing
-def _examine(circuit: Circuit, absorbs_zero: bool) -> None:
-    if "attention_reach" in vars(circuit):
-        return
+def _examine(circuit: Circuit) -> _Reach:
     spec = circuit.prepared[1]
     fields = {name: int(number) for name, number in (item.split("=") for item in spec.split())}
     reach = _Reach()
@@ -131,9 +128,9 @@ def _examine(circuit: Circuit, absorbs_zero: bool) -> None:
         # With its zero-point terms, a sum must fit 32 bits.
         longest = (2**31 - 1) // (fields.get("largest", 0) + (1 << sum(circuit.bits)))
         # A value's offset is added for every key, which is right only if m(0, v) cancels it.
-        skips_zeros = absorbs_zero or "w_offset" not in fields
+        skips_zeros = "w_offset" not in fields or zeros.is_absorbing(circuit)
         reach = _Reach(longest, min(longest, _MOST_KEYS) if skips_zeros else 0)
-    vars(circuit)["attention_reach"] = reach
+    return reach
 
 
 @run_while_tracing

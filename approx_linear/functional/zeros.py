@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.arithmetic import Operand, resolve
 from approx_linear.arithmetic.sums import with_overflows
-from approx_linear.arithmetic.tracing import run_while_tracing
 from approx_linear.formats.codes import all_codes, is_wide
 from approx_linear.functional import gradients, operators
 from approx_linear.functional.codes import encode
@@ -28,22 +27,16 @@ from approx_linear.multipliers.compiled import CompiledFloat
 
 def absorbs(m: Multiplier) -> bool:
     """Whether `m(0, w)` is 0 for every finite w. Traceable."""
-    _examine(m._circuit)
+    m._circuit.note("absorbs_zero", is_absorbing)
     found: bool = m._circuit.absorbs_zero  # type: ignore[attr-defined]
     return found
 
 
-@run_while_tracing
-def _examine(circuit: Circuit) -> None:
-    if "absorbs_zero" in vars(circuit):
-        return
+def is_absorbing(circuit: Circuit) -> bool:
     if circuit.is_float:  # Only a C model is handed its zeros.
-        found = not isinstance(circuit, CompiledFloat)
-    else:
-        with _disable_current_modes():
-            w = torch.from_numpy(all_codes(circuit.bits[1], circuit.signs[1])).long()
-            found = not circuit.multiply(torch.zeros_like(w), w).any()
-    vars(circuit)["absorbs_zero"] = found
+        return not isinstance(circuit, CompiledFloat)
+    w = torch.from_numpy(all_codes(circuit.bits[1], circuit.signs[1])).long()
+    return not circuit.multiply(torch.zeros_like(w), w).any()
 
 
 def contract(
@@ -116,22 +109,17 @@ def _gated_sums(x: Tensor, w: Tensor, is_zero: Tensor, settings: Settings) -> Te
     m, accumulator = settings.arithmetic._effective, settings.arithmetic._modelled
     if is_wide(m.bits):
         refuse_modelled_sum(settings)
-    _add_gate(m._circuit)
+    m._circuit.note("gated", _gated)
     gated: Multiplier = m._circuit.gated  # type: ignore[attr-defined]
     rows = (x.to(torch.int16) & 255).masked_fill_(is_zero, -1 if m.signs[0] else 256)
     operands = Operand(rows), Operand(w.to(torch.int16))
     return operators.contract(*operands, None, None, gated, torch.int64, 0, accumulator)
 
 
-@run_while_tracing
-def _add_gate(circuit: Circuit) -> None:
+def _gated(circuit: Circuit) -> Multiplier:
     """A table whose first operand is a byte's bit pattern, and a ninth bit that makes 0."""
-    if "gated" in vars(circuit):
-        return
-    with _disable_current_modes():
-        table = circuit.table().repeat(256 >> circuit.bits[0], 1)
-        gated = torch.cat([table, torch.zeros_like(table)])
-        vars(circuit)["gated"] = Multiplier.from_table(gated, circuit.signs)
+    table = circuit.table().repeat(256 >> circuit.bits[0], 1)
+    return Multiplier.from_table(torch.cat([table, torch.zeros_like(table)]), circuit.signs)
 
 
 def float_products(x: Tensor, w: Tensor, m: Multiplier, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 A tensor that depends on the module's inputs has no origin: it is an activation.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
+from approx_linear.arithmetic.tracing import run_while_tracing, traced_local
 from approx_linear.models.tags import CASTS, Tags
 from approx_linear.nn import ApproxModule
 
@@ -67,7 +68,7 @@ class Origins:
                 others = () if known is None else known.sources
                 if not any(other.owner is owner for other in others):
                     self._tags.set(tensor, Origin((*others, source), source.experts > 0))
-        for value in vars(module).values():
+        for value in _attributes(module):
             if isinstance(value, Tensor) and self._tags.get(value) is None:
                 self._tags.set(value, Origin())
 
@@ -98,6 +99,20 @@ class Origins:
                 for written in (output, output._base):
                     if written is not None and not isinstance(written, nn.Parameter):
                         self._tags.set(written, None)
+
+
+def _attributes(module: nn.Module) -> Iterable[object]:
+    if not torch.compiler.is_dynamo_compiling():
+        return vars(module).values()
+    attributes = vars(module)
+    return [attributes.get(name) for name in _traced_tensor_names().split()]
+
+
+@run_while_tracing
+def _traced_tensor_names() -> str:
+    """The Dynamo of torch 2.11 cannot list an object's attributes."""
+    attributes = vars(traced_local("module"))
+    return " ".join(name for name, value in attributes.items() if isinstance(value, Tensor))
 
 
 def _holders(module: nn.Module) -> Iterator[nn.Module]:

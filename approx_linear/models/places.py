@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from approx_linear.arithmetic.tracing import run_while_tracing
+from approx_linear.arithmetic.tracing import run_while_tracing, traced_frame, traced_local
 
 Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
 """The line and column at which an expression starts, and those at which it ends."""
@@ -70,9 +70,7 @@ def current_place(
 @run_while_tracing
 def _traced_place() -> str | None:
     """The same from the frames that Dynamo is interpreting."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    frame = traced_frame()
     called, calls = [cls for _, cls in frame.nn_module_stack.values()], []
     while frame is not None and frame.f_code.co_name != ROUTED_CALL:
         if _is_the_models(frame.f_code):
@@ -81,7 +79,7 @@ def _traced_place() -> str | None:
     if frame is None:  # A part of the forward was compiled alone, perhaps for other callers too.
         return None if called else "compiled alone"
     if called := called[len(frame.nn_module_stack) :]:
-        own = {type(each) for each in frame.symbolic_locals["module"].realize().value.modules()}
+        own = {type(each) for each in traced_local("module", frame).modules()}
         if any(cls in own or cls.__module__.startswith("torch.") for cls in called):
             return None
     return _describe(calls)

@@ -1,6 +1,7 @@
 """What stands behind a Multiplier. Each way of describing products is a subclass of Circuit."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -77,6 +78,12 @@ class Circuit(ABC):
     @cached_property
     def prepared(self) -> tuple[NDArray[np.uint8], str]:
         return self.prepare()
+
+    def note(self, name: str, find: Callable[["Circuit"], object]) -> None:
+        """Makes `find(self)` an attribute, once. torch.compile runs this while it traces."""
+        if name not in vars(self):
+            with torch.inference_mode(False), _disable_current_modes():
+                vars(self).setdefault(name, find(self))
 
     def place(self, device: torch.device) -> Native:
         if device.type == "cuda" and device.index is None:
