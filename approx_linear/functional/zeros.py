@@ -94,7 +94,9 @@ def contract(
     # The operator makes NaN of a row with NaN or Inf, and so does its sum times 0.
     scale = torch.add(x.scale.view(by_row) * w.scale, x.values.sum(2, keepdim=True), alpha=0)
     overflows = accumulator is not None and accumulator.family == "float"
-    return (scale * (with_overflows(bracket, raw) if overflows else bracket.float())).to(dtype)
+    out = scale * (with_overflows(bracket, raw) if overflows else bracket.float())
+    # Compiled by torch 2.11, a Function that ends in a cast that does nothing gets no gradient.
+    return out if out.dtype is dtype else out.to(dtype)
 
 
 def refuse_modelled_sum(settings: Settings) -> NoReturn:

@@ -5,6 +5,7 @@ A `Router` is active only while the forward of such a module runs.
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partialmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ class Router(Redirector):
             self.origins = Origins() if outer is None else outer
             self.origins.add(module)
             if torch.compiler.is_dynamo_compiling():
-                _show_grouped_products()
+                _show_hidden_calls()
 
     def place(self) -> str | None:
         return current_place(self._holds)
@@ -203,12 +204,26 @@ def _warn(text: str) -> bool:
 
 
 @run_while_tracing
-def _show_grouped_products() -> bool:
-    """Dynamo shows a mode only the functions in this set, which lacks one that eager mode shows."""
+def _show_hidden_calls() -> bool:
+    """Makes Dynamo show a mode what eager mode does: grouped products and, in 2.11, `.T`."""
+    from torch._dynamo.variables import tensor
     from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().add(torch._grouped_mm)
+    if not hasattr(tensor, "_VIEW_ATTR_TO_ATEN_OP"):
+        for name, operator in {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}.items():
+            setattr(tensor.TensorVariable, f"method_attr_{name}", partialmethod(_view, operator))
     return True
+
+
+def _view(variable: Any, operator: str, tx: Any) -> Any:
+    """A tensor's property as a call of its operator. None leaves it to Dynamo."""
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    if not tx.symbolic_torch_function_state.in_torch_function_mode():
+        return None
+    function = TorchInGraphFunctionVariable(getattr(torch.ops.aten, operator))
+    return function.call_function(tx, [variable], {})
 
 
 # Dynamo inlines a routed forward whole. If it cannot, the forward runs in eager mode: compiled in
