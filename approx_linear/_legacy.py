@@ -21,6 +21,7 @@ from approx_linear.arithmetic import Arithmetic, Format, quantizer
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional.settings import Settings
 from approx_linear.multipliers import loading
+from approx_linear.nn.frozen import version_of
 from approx_linear.nn.state import LayerState
 from approx_linear.report import records
 
@@ -68,11 +69,13 @@ class _FrozenWeight:
     def __new__(cls, *fields: Any) -> "_FrozenWeight":
         self = super().__new__(cls)
         self.source, self.ranges, self.codes, _ = fields
+        self.version = version_of(self.source)
         return self
 
     source: Tensor
     ranges: Tensor
     codes: Tensor
+    version: int | None
 
     @cached_property
     def scales(self) -> Scales:

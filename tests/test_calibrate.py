@@ -12,6 +12,7 @@ from toy_models import Mixer, cnn, images, tokens
 
 import approx_linear as al
 from approx_linear.models import progress
+from approx_linear.models.statistics import Statistics
 
 
 def layer(multiplier="exact_int8", device="cpu"):
@@ -185,3 +186,11 @@ def test_a_layer_put_into_a_transformer_by_hand_is_not_fused_away(name, device):
     expected = model(x)  # Gradients rule the fused kernel out.
     with torch.no_grad():
         torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-3)
+
+
+def test_a_histogram_keeps_only_the_bins_that_were_hit():
+    statistics = Statistics(torch.device("cpu"), histogram=True)
+    statistics.add(torch.randn(1 << 20, generator=torch.Generator().manual_seed(0)))
+    held = sum(value.nbytes for value in vars(statistics).values() if torch.is_tensor(value))
+    assert held < 64 << 10
+    assert statistics.percentile_range(95.45).tolist() == pytest.approx([-2, 2], abs=0.03)

@@ -151,6 +151,8 @@ def rewritten(**fields):
         ("multiplier_table", None, "lacks 'table'"),
         ("ranges", lambda ranges: ranges * torch.nan, "finite"),
         ("ranges", None, "lacks 'ranges'"),
+        ("calibrated", lambda share: -share, "damaged"),
+        ("calibrated", None, "lacks 'calibrated'"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(key, damage, message):

@@ -68,6 +68,29 @@ def test_non_finite_input_leaves_the_ranges_finite(layer, x):
     assert layer.ranges.isfinite().all()
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0])
+def test_an_input_that_tells_of_no_scale_moves_no_range(value, x):
+    layer = al.ApproxMatmul(multiplier=noisy(True), range_momentum=1)
+    layer.ranges = [(-1, 1), (-1, 1)]
+    layer(torch.full_like(x, value), x.T)
+    assert layer.ranges.tolist() == [[-1, 1], *reference.ranges(x).tolist()]
+
+
+def test_calibrating_on_nothing_finite_says_so_and_stores_nothing(layer, x):
+    before = layer.ranges.clone()
+    with pytest.warns(UserWarning, match="only NaN and Inf.*ApproxLinear"):
+        al.calibrate(layer, [x * torch.nan], "mse", progress=False)
+    assert_same(layer.ranges, before)
+    al.calibrate(layer, [x * torch.inf, x], progress=False)
+    assert_same(layer.ranges, reference.ranges(x))
+
+
+def test_ranges_outlast_the_meta_device(layer, device):
+    before = layer.ranges.clone()
+    assert_same(layer.to("meta").to_empty(device=device).ranges, before)
+    assert al.ApproxLinear(2, 2, device="meta").to_empty(device=device).ranges is None
+
+
 def test_both_ranges_of_a_matmul_move(x):
     layer = al.ApproxMatmul(multiplier=noisy(True), range_momentum=1)
     layer.ranges = [(-1, 1), (-1, 1)]
@@ -132,7 +155,9 @@ def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
 
 
 def test_each_mode_runs_few_operators(layer, x):
-    assert operators_of(lambda: layer(x)) == ["ranges", "lerp_", "scales", "scales", "linear"]
+    guard = ["any", "where"] if x.is_cuda else []  # Against a batch with nothing finite.
+    training = ["ranges", *guard, "lerp_", "scales", "scales", "linear"]
+    assert operators_of(lambda: layer(x)) == training
     layer.freeze()
     assert operators_of(lambda: layer(x)) == ["linear"]
 

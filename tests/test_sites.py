@@ -322,9 +322,13 @@ def test_a_frozen_parameter_is_quantised_once():
     model = al.freeze(al.convert(Tied(), FIRST, example=ids()))
     expected = model(ids())
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids()), expected)
-    model.mix.neg_()
+    twin = copy.deepcopy(model)
+    twin(ids())
+    model.mix.data.neg_()
+    twin.mix.neg_()
     assert torch.equal(model(ids()), expected)
     assert not torch.equal(model.train()(ids()), expected)
+    assert torch.equal(twin(ids()), model(ids()))
 
 
 class Experts(nn.Module):

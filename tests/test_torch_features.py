@@ -130,6 +130,97 @@ def test_recomputation_uses_the_ranges_of_the_call_it_repeats(reentrant, device)
         torch.testing.assert_close(step(model, x, repeated), expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("regions", "calls"), [(2, 1), (1, 3), (3, 2), (70, 1), (1, 70)])
+def test_recomputation_tells_calls_on_one_input_apart(reentrant, regions, calls, device):
+    layer = al.ApproxLinear(4, 3, device=device, multiplier=noisy(True))
+    layer.configure(range_momentum=1 / (1 + regions * calls))
+    twin, x = copy.deepcopy(calibrated(layer)), 9 * values(5, 4, device=device)
+    x.requires_grad_()
+
+    def total(layer, run):
+        def region(x):
+            return sum((call + 1) * layer(x).tanh() for call in range(calls))
+
+        return lambda x: sum((index + 1) * run(region, x) for index in range(regions))
+
+    for _ in range(2):
+        found = step(layer, x, total(layer, partial(checkpoint, use_reentrant=reentrant)))
+        expected = step(twin, x, total(twin, lambda region, x: region(x)))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_more_checkpointed_calls_than_a_layer_remembers_are_refused(reentrant, monkeypatch):
+    monkeypatch.setattr("approx_linear.nn.recomputation._MOST_CALLS", 3)
+    layer, x = calibrated(al.ApproxLinear(4, 4, multiplier="drum")), values(2, 4).requires_grad_()
+    out = checkpoint(nn.Sequential(*[layer] * 4), x, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="range_momentum=0"):
+        out.sum().backward()
+
+
+def test_vmap_runs_without_gradients_and_refuses_them():
+    layer, x = calibrated(al.ApproxLinear(4, 3, multiplier="drum")).eval(), values(2, 5, 4)
+    stacked = torch.func.stack_module_state([layer, layer])
+    ensemble = torch.vmap(lambda state: torch.func.functional_call(layer, state, x))
+    with torch.no_grad():
+        assert_same(ensemble(stacked), layer(x).expand(2, 2, 5, 3))
+    attend = partial(al.functional.scaled_dot_product_attention, multiplier="drum")
+    calls = [lambda: ensemble(stacked), lambda: torch.func.grad(lambda x: layer(x).sum())(x)]
+    for call in (*calls, lambda: torch.vmap(attend)(*[x[None].requires_grad_()] * 3)):
+        with pytest.raises(NotImplementedError, match="under vmap"):
+            call()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: model.to("cuda"),
+        lambda model, x: al.freeze(model),
+        lambda model, x: model.train().eval(),
+        lambda model, x: model.load_state_dict(model.state_dict()),
+        lambda model, x: al.calibrate(model, [x], progress=False),
+        lambda model, x: al.convert(model, noisy(True)),
+    ],
+    ids=["to", "freeze", "train", "load_state_dict", "calibrate", "convert"],
+)
+def test_a_captured_graph_outlasts_calls_that_change_no_value(call):
+    model, x = Network(multiplier=noisy(True)).cuda(), values(3, 2, 4, 4, device="cuda")
+    al.freeze(al.calibrate(model, [x], progress=False))
+    expected, graph = model(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = model(x)
+    call(model, x)
+    litter = [torch.full((512,), 77, dtype=torch.uint8, device="cuda") for _ in range(4096)]
+    graph.replay()
+    assert_same(found, expected)
+    assert all(block.eq(77).all() for block in litter[::64])
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+@pytest.mark.parametrize("cls", [al.ApproxLinear, al.ApproxRNNCell])
+def test_a_non_blocking_move_waits_for_the_weight(cls):
+    layer, x = al.freeze(cls(256, 256, multiplier="drum", device="cuda")), values(4, 256)
+    torch.cuda._sleep(10**8)
+    layer.to("cpu", non_blocking=True)
+    torch.cuda.synchronize()
+    assert_same(layer(x), layer.train()(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["percentile", "mse"])
+def test_calibrating_with_a_gpu_as_the_default_device(method):
+    layer, x = al.ApproxLinear(4, 3, multiplier="drum"), values(50, 4)
+    expected = al.calibrate(layer, [x], method, progress=False).ranges
+    layer.ranges = None
+    with torch.device("cuda"):
+        al.calibrate(layer.cuda(), [x], method, progress=False)
+    assert_same(layer.ranges.cpu(), expected)
+
+
 def test_a_second_derivative_is_right_or_refused(device):
     x, w = values(2, 4, device=device).requires_grad_(), values(3, 4, device=device, seed=1)
 
@@ -144,7 +235,7 @@ def test_a_second_derivative_is_right_or_refused(device):
         penalty_gradient(partial(al.functional.linear, multiplier="drum"))
 
 
-def test_two_ranks_train_and_calibrate_on_their_whole_batch(tmp_path):
+def test_two_ranks_train_calibrate_join_and_shard(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

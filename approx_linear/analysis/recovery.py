@@ -20,7 +20,7 @@ from approx_linear.functional.contraction import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
 from approx_linear.models.sites import products
-from approx_linear.models.snapshot import Snapshot
+from approx_linear.models.snapshot import atomically
 from approx_linear.models.surgery import is_approximate
 from approx_linear.nn import Adjustment, ApproxModule
 from approx_linear.nn.observers import Observation
@@ -86,12 +86,7 @@ def recover(
     The other arguments are those of `calibrate`. The batches are run up to three times.
     """
     passes = Passes(model, batches, max_batches, forward, progress, distributed)
-    snapshot = Snapshot(passes.model)
-    try:
-        return _recover(passes, swap, remap, bias, batchnorm)
-    except BaseException:
-        snapshot.restore()
-        raise
+    return atomically(lambda: _recover(passes, swap, remap, bias, batchnorm), passes.model)
 
 
 def undo_recovery(model: nn.Module) -> None:

@@ -47,7 +47,7 @@ class Workload(NamedTuple):
             lambda _, args, kwargs: calls.append(args or kwargs), with_kwargs=True
         )
         with hook, torch.no_grad():
-            run_batch(self.model, next(iter(self.batches)))
+            run_batch(self.model, next(iter(self.batches)), labels=False)
         return calls[0]
 
 
@@ -56,7 +56,9 @@ def _score(batches: Iterable[Any], metric: Metric, model: nn.Module) -> float:
     total, count = 0.0, 0
     for batch in batches:
         target = to_device(_target(batch), model)
-        value = torch.as_tensor(metric(run_batch(model, batch), target), dtype=torch.float64)
+        value = torch.as_tensor(
+            metric(run_batch(model, batch, labels=False), target), dtype=torch.float64
+        )
         length = _length(batch)
         total, count = total + length * value.mean().item(), count + length
     return total / count

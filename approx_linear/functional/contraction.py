@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
@@ -22,6 +23,7 @@ from approx_linear.multipliers.circuit import ExactFloat
 
 # With more rows than this, torch's matmul is faster than the reduce kernel on exact floats.
 _MOST_EXACT_ROWS = 4
+_PLAIN = (Tensor, nn.Parameter)
 
 
 class Contraction(NamedTuple):
@@ -39,7 +41,25 @@ class Contraction(NamedTuple):
     """From the operator's output to what the caller expects, where those differ."""
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor. Importing that class takes a second."""
+    return hasattr(type(tensor), "redistribute")
+
+
+def check_whole(contraction: Contraction) -> None:
+    x, w = contraction.x, contraction.w
+    if (type(x) not in _PLAIN and is_distributed(x)) or (
+        type(w) not in _PLAIN and is_distributed(w)
+    ):
+        raise NotImplementedError(
+            "an operand is a DTensor, and approximate products do not support tensor parallelism, "
+            "which would split their scales and sums; shard with fully_shard, and call the "
+            "module that it was applied to"
+        )
+
+
 def contract(contraction: Contraction, settings: Settings) -> Tensor:
+    check_whole(contraction)
     x, w = operands_of(contraction, settings.arithmetic)
     out = multiply(x, w, contraction.bias, contraction.window, settings)
     return out if contraction.restore is None else contraction.restore(out)
@@ -91,9 +111,8 @@ def multiply(
             return multiply_exactly(x.values, w.values, bias, window)
     if is_recorded(x.values, w.values, bias):
         stored = (x.scale, x.zero_point, w.scale, w.zero_point, w.codes)
-        out: Tensor = ContractionFunction.apply(
-            x.values, w.values, bias, *stored, window, settings, dtype
-        )
+        record = ContractionFunction.apply if is_compiling() else _record
+        out: Tensor = record(x.values, w.values, bias, *stored, window, settings, dtype)
         return out
     return _run(x, w, bias, window, settings, dtype)
 
@@ -117,9 +136,23 @@ def is_recorded(x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
         raise NotImplementedError(
             "approximate products have no forward-mode derivative; use backward() instead"
         )
-    return torch.is_grad_enabled() and (
-        x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
-    )
+    if not torch.is_grad_enabled():
+        return False
+    if torch._C._are_functorch_transforms_active() and any(map(_needs_gradient, (x, w, bias))):
+        raise NotImplementedError(
+            "approximate products give no gradients under vmap and the other transforms of "
+            "torch.func; use a loop and backward(), or run vmap under torch.no_grad()"
+        )
+    return x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    """vmap's wrapper never says that it does, whatever it wraps."""
+    functorch = torch._C._functorch
+    while tensor is not None and not tensor.requires_grad:
+        is_wrapped = functorch.is_functorch_wrapped_tensor(tensor)
+        tensor = functorch.get_unwrapped(tensor) if is_wrapped else None
+    return tensor is not None
 
 
 def check_first_order(m: Multiplier) -> None:
@@ -192,6 +225,10 @@ class ContractionFunction(torch.autograd.Function):
         elif needs_bias:
             grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
         return grad_x, grad_w, grad_bias, *[None] * 8
+
+
+# `apply` without its Python wrapper, which serves only the transforms that `is_recorded` refuses.
+_record: Any = super(torch.autograd.Function, ContractionFunction).apply
 
 
 def output_dtype(x: Tensor, w: Tensor) -> torch.dtype:

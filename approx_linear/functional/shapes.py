@@ -86,6 +86,14 @@ def _scales(values: Tensor, dims: int, format: str, asymmetric: bool) -> list[Te
     return [values.new_empty(math.prod(values.shape[:dims]), dtype=dtype) for dtype in dtypes]
 
 
+def _scales_of_each(
+    _: object, axes: tuple[int, ...], values: Tensor, *rest: object
+) -> tuple[list[Tensor], list[int]]:
+    """For vmap, whose own loop serves no operator that returns a list."""
+    found = [torch.ops.approx_linear.scales(each, *rest) for each in values.unbind(axes[0])]
+    return [torch.stack(column) for column in zip(*found, strict=True)], [0] * len(found[0])
+
+
 def _quantize(values: Tensor, scale: Tensor, zero_point: Tensor | None, format: str) -> Tensor:
     unsigned, _, bits = format.partition("int")
     return torch.empty(
@@ -119,6 +127,7 @@ register_fake("approx_linear::fused", _fused)
 register_fake("approx_linear::attention", _attention)
 register_fake("approx_linear::ranges", _ranges)
 register_fake("approx_linear::scales", _scales)
+torch.library.register_vmap("approx_linear::scales", _scales_of_each)
 register_fake("approx_linear::quantize", _quantize)
 register_fake("approx_linear::dequantize", _in_place)
 register_fake("approx_linear::mask_clipped", _in_place)

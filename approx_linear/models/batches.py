@@ -25,7 +25,13 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
+    """That of its first tensor, or where accelerate runs the model if that one is offloaded."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    for module in model.modules() if first is not None and first.is_meta else ():
+        hook = vars(module).get("_hf_hook")
+        for each in getattr(hook, "hooks", [hook]):
+            if (device := getattr(each, "execution_device", None)) is not None:
+                return torch.device(device)
     return None if first is None else first.device
 
 
@@ -61,33 +67,40 @@ def run_example(model: nn.Module, example: Any) -> Any:
     return model(*example) if type(example) in (tuple, list) else model(example)
 
 
-def run_batch(model: nn.Module, batch: Any, forward: Forward | None = None) -> Any:
-    """Calls the model on the inputs in a tensor, a tuple or a dict, and leaves the labels out.
+def run_batch(
+    model: nn.Module, batch: Any, forward: Forward | None = None, *, labels: bool = True
+) -> Any:
+    """Calls the model on what it takes of a tensor, a tuple or a dict.
 
-    The user's `forward` makes the call instead, if there is one.
+    Without `labels`, it gets those only if it needs them. The user's `forward` makes the call
+    instead, if there is one.
     """
     if forward is not None:
         return forward(model, to_device(batch, model))
     parameters = inspect.signature(model.forward).parameters.values()
     if isinstance(batch, tuple | list) and not isinstance(batch, nn.utils.rnn.PackedSequence):
         if batch and isinstance(batch[0], Mapping):
-            return run_batch(model, batch[0])
+            return run_batch(model, batch[0], labels=labels)
         required = sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters)
         return model(*to_device(list(batch[: max(1, required)]), model))
     if not isinstance(batch, Mapping):
         return model(to_device(batch, model))
 
-    needed = {p.name for p in parameters if p.default is p.empty}
+    needed = {p.name for p in parameters if labels or p.default is p.empty}
     inputs = {k: v for k, v in batch.items() if k not in _TARGETS or k in needed}
     named = {p.name: inputs[p.name] for p in parameters if p.name in inputs}
-    if named:
+    if named.keys() - _TARGETS or (named and len(named) == len(inputs)):
         return model(**to_device(named, model))
-    tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
+    tensors = {
+        key: value
+        for key, value in inputs.items()
+        if isinstance(value, Tensor) and key not in _TARGETS
+    }
     if all(p.kind not in _POSITIONAL for p in parameters):
-        return model(**to_device(tensors, model))
+        return model(**to_device(tensors | named, model))
     if len(tensors) != 1:
         raise ValueError(
             f"the batch has the keys {list(batch)}, and the model takes "
             f"{[p.name for p in parameters]}; pass forward=lambda model, batch: model(...)"
         )
-    return model(*to_device(list(tensors.values()), model))
+    return model(*to_device(list(tensors.values()), model), **to_device(named, model))

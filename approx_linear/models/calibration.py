@@ -21,7 +21,9 @@ from approx_linear.models.snapshot import atomically, evaluating
 from approx_linear.models.statistics import Statistics
 from approx_linear.models.surgery import is_approximate
 from approx_linear.nn import ApproxModule
+from approx_linear.nn.frozen import is_elsewhere
 from approx_linear.nn.observers import Observation, observe
+from approx_linear.nn.parameter import ApproxParameterProduct
 
 Method = Literal["max", "percentile", "mse"]
 
@@ -56,22 +58,36 @@ def calibrate(
         converted_layers(root)  # It raises if there is none.
     is_shared = distributed and dist.is_available() and dist.is_initialized()
 
-    with atomically(root):
+    def store() -> tuple[list[str], list[str]]:
+        """Returns the products that no batch reached, and those that saw nothing finite."""
         keep_unfused(root)
         shown = show_progress(batches, "Calibrating", max_batches, show=progress)
         seen = _watch(root, shown, forward, histogram=method != "max")
         named = converted_layers(root)
         if is_shared:
             _merge_ranks(named, seen)
-        reached = [layer for layer in named.values() if not seen[layer][0].is_empty()]
-        if not reached:
+        missed = [name for name, layer in named.items() if seen[layer][0].is_empty()]
+        if len(missed) == len(named):
             raise ValueError(
                 "no batch reached a converted layer; pass at least one batch of inputs"
             )
-        for layer in reached:
-            pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
-            layer.ranges = torch.stack(pairs)
-    if missed := [n for n, m in named.items() if seen[m][0].is_empty() and is_approximate(m)]:
+        spoilt = []
+        for name, layer in named.items():
+            if all(statistics.has_finite() for statistics in seen[layer]):
+                pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
+                layer.ranges = torch.stack(pairs)
+            elif not seen[layer][0].is_empty():
+                spoilt.append(name or type(layer).__name__)
+        return [name for name in missed if is_approximate(named[name])], spoilt
+
+    missed, spoilt = atomically(store, root)
+    if spoilt:
+        warnings.warn(
+            f"these products saw only NaN and Inf, so they were not calibrated: {listed(spoilt)}. "
+            "They keep any ranges that they had; check the batches, and for overflow in float16",
+            stacklevel=2,
+        )
+    if missed:
         warnings.warn(
             f"no batch reached these products, so they were not calibrated: {listed(missed)}. "
             "They take their ranges from each input. Where the model multiplies without them it "
@@ -147,10 +163,21 @@ def _range(
 def freeze(model: Model) -> Model:
     """Puts the model in eval mode and quantises its weights once. Returns the model.
 
-    Until a later `train()` or `load_state_dict` undoes it, changes to the weights go unseen.
+    A later `train()` or `load_state_dict` undoes it. Until then a write to a weight's `.data` goes
+    unseen. A weight that is sharded or offloaded is still quantised on each call.
     """
-    layers = converted_layers(model)
-    model.eval()
-    for layer in layers.values():
-        layer.freeze()
+
+    def change() -> None:
+        layers = converted_layers(model)
+        model.eval()
+        for module in model.modules():
+            is_whole = not any(map(is_elsewhere, module.parameters(recurse=False)))
+            for layer in () if is_whole else module.modules():
+                if isinstance(layer, ApproxParameterProduct):
+                    layer._keeps_view = False
+        for layer in layers.values():
+            layer.freeze()
+
+    unwrap(model)  # It raises unless that is a module.
+    atomically(change, model)
     return model

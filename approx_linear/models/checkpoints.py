@@ -22,12 +22,14 @@ from approx_linear.models.listing import (
     listing_of,
     set_awaited,
 )
+from approx_linear.models.packing import unpack
+from approx_linear.models.parents import keep_unfused
 from approx_linear.models.routing import route
 from approx_linear.models.sites import registered_keys, survey
-from approx_linear.models.surgery import add_children, groups
+from approx_linear.models.surgery import EXACT, add_children, assign, groups
 from approx_linear.multipliers.headers import read_header, write_header
-from approx_linear.nn import ApproxModule
-from approx_linear.nn.checkpoint import KEY_PREFIX
+from approx_linear.nn import ApproxModule, loading
+from approx_linear.nn.checkpoint import KEY_PREFIX, padded
 from approx_linear.nn.parameter import ApproxParameterProduct
 
 Path: TypeAlias = tuple[str, ...]
@@ -35,6 +37,7 @@ Path: TypeAlias = tuple[str, ...]
 _HEADER = f"{KEY_PREFIX}header"
 _SITES = f"{KEY_PREFIX}sites"
 _VERSION = 2
+_SITES_BYTES = 4096
 _KEY = re.compile(r"\w+(\.\d+)?")
 _KEY_COUNTS = {"weight": (0, 1), "qk": (1,), "pv": (1,), "matmul": (1,), "attention": (2,)}
 
@@ -56,14 +59,33 @@ def follow_checkpoints(model: nn.Module) -> None:
     _follow_modules(model)
 
 
+def load_into_float(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Converts a float model as a checkpoint says. The state needs none of the parameters."""
+    found = survey(model)
+    saved = [s for s in found.sites if any(f"{name}.{_HEADER}" in state for name in s.names)]
+    assign(found, {site: EXACT for site in saved if site.kind is not Kind.UNSUPPORTED}, {})
+    route(model, found)
+    _follow_modules(model)
+    _set_load_hook(model, True)
+    if unknown := model.load_state_dict(state, strict=False).unexpected_keys:
+        names = sorted({key.rpartition(".")[0] for key in unknown})
+        raise ValueError(
+            f"the checkpoint has approximate products that this {type(model).__name__} lacks, "
+            f"such as {names[0]!r}; load it with the class and the library version that saved it"
+        )
+    keep_unfused(model)
+
+
 def _follow_modules(model: nn.Module) -> None:
     for module in model.modules():
         has_sites = _has_sites(module)
         numbers = [n for n, hook in module._state_dict_hooks.items() if hook is _save_sites]
         if has_sites and not numbers:
             module.register_state_dict_post_hook(_save_sites)
+            vars(module)[_SITES] = None  # torch.distributed.checkpoint looks up each key.
         for number in () if has_sites else numbers:
             del module._state_dict_hooks[number]
+            vars(module).pop(_SITES, None)
         if module is not model and has_sites:  # So that its part of a checkpoint loads alone.
             _set_load_hook(module, True)
         elif module is not model and _load_hooks(module) and not _is_converted(module):
@@ -98,10 +120,11 @@ def _set_load_hook(module: nn.Module, is_wanted: bool) -> None:
 
 
 def _save_sites(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    if LISTING in vars(module):
-        listing = listing_of(module)
-        calls = {name: entry._asdict() for name, entry in listing.calls.items()}
-        state[prefix + _SITES] = write_header(_VERSION, {**listing._asdict(), "calls": calls})
+    """Also a list that is still empty, so that calibrating adds no key."""
+    listing = listing_of(module)
+    calls = {name: entry._asdict() for name, entry in listing.calls.items()}
+    header = write_header(_VERSION, {**listing._asdict(), "calls": calls})
+    state[prefix + _SITES] = padded(header, _SITES_BYTES)
 
 
 def _read_listing(header: Tensor) -> Listing:
@@ -122,6 +145,10 @@ def _read_listing(header: Tensor) -> Listing:
 
 def _restore_floats(model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Makes the sites those of the checkpoint, and the products that it had in float exact."""
+    try:
+        unpack(state, prefix)
+    except ValueError as error:
+        rest[-1].append(str(error))
     keys = {
         tuple(key.removeprefix(prefix).split(".")): key for key in state if key.startswith(prefix)
     }
@@ -131,10 +158,10 @@ def _restore_floats(model: nn.Module, state: dict[str, Any], prefix: str, *rest:
         {key[:count] for key in keys for count in range(len(key))},
     )
     state.pop(prefix + _SITES, None)  # Those further down are their own modules' to take.
-    if not saved.layers and not saved.listings:
-        return
     try:
-        _load_sites(model, saved)
+        if saved.layers or saved.listings:
+            loading.note_approximate(rest[-1])
+            _load_sites(model, saved)
     except ValueError as error:
         rest[-1].append(f'in the keys "{prefix}*{_SITES}", {error}')
     for path, layer in _paths(model):
@@ -144,7 +171,7 @@ def _restore_floats(model: nn.Module, state: dict[str, Any], prefix: str, *rest:
             is_expert = isinstance(layer, ApproxParameterProduct) and "".join(path[-1:]).isdigit()
             around = path[:-2] if is_expert else path[:-1]
             if (path if has_parameters else around) in saved.present:
-                layer._make_exact()
+                loading.note_float(rest[-1], layer)
 
 
 def _load_sites(model: nn.Module, saved: _Saved) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from approx_linear.models.router import Routes, run_routed
 from approx_linear.models.twins import TWINS, TransposedLinear, registration_of, twin_of
+from approx_linear.nn.ranks import is_sharded
 
 _ORIGINALS = {twin: original for original, twin in TWINS.items()}
 
@@ -50,22 +52,50 @@ def change_class(module: nn.Module, **changes: Any) -> None:
         return
     registration = registration_of(new.base)
     cls = _build(new, registration and registration.forward)
-    if _plain_class(module) is not type(module):
+    outer, follows = type(module), _has_class_forward(module)
+    inner = _unsharded_class(module)
+    if _plain_class(module) is not inner:
         # A parametrisation lives in a class of its own, whose first base must be the plain class.
-        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
+        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(inner)))
+    if inner is not outer:  # FSDP's class must stay the outermost.
+        cls = type(f"FSDP{cls.__name__}", (outer.__bases__[0], cls), dict(vars(outer)))
     module.__class__ = cls
 
-    forward = vars(module).get("forward")
-    if isinstance(forward, _RoutedAttribute) and new.routes is None:
-        vars(module)["forward"] = forward.__wrapped__
+    name = _forward_name(module)
+    forward = vars(module).get(name)
+    if follows:
+        vars(module)[name] = MethodType(cls.forward, module)  # type: ignore[attr-defined]
+    elif isinstance(forward, _RoutedAttribute) and new.routes is None:
+        vars(module)[name] = forward.__wrapped__
     elif forward is not None and old.routes is None and new.routes is not None:
-        vars(module)["forward"] = _RoutedAttribute(module, forward)
+        vars(module)[name] = _RoutedAttribute(module, forward)
+
+
+def hides_forward(module: nn.Module) -> bool:
+    """Whether a `forward` that was set on the module runs in place of that of its class."""
+    return "forward" in vars(module) and not _has_class_forward(module)
+
+
+def _forward_name(module: nn.Module) -> str:
+    """accelerate's hooks replace `forward` by a wrapper, which calls `_old_forward`."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _has_class_forward(module: nn.Module) -> bool:
+    """Whether the module holds its class's `forward`, which a new class would not replace."""
+    forward = vars(module).get(_forward_name(module))
+    is_bound = isinstance(forward, MethodType) and forward.__self__ is module
+    return is_bound and getattr(forward, "__func__", None) is type(module).forward
+
+
+def _unsharded_class(module: nn.Module) -> type:
+    return type(module).__bases__[-1] if is_sharded(module) else type(module)
 
 
 def _plain_class(module: nn.Module) -> type:
-    if "parametrizations" not in module._modules:
-        return type(module)
-    return parametrize.type_before_parametrizations(module)
+    cls = _unsharded_class(module)
+    is_parametrised = "parametrizations" in module._modules and parametrize.is_parametrized(module)
+    return cls.__bases__[0] if is_parametrised else cls
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from approx_linear.models.norms import restore_behind
 from approx_linear.models.quantised.scales import keep_scales, release
 from approx_linear.models.routing import route
 from approx_linear.models.sites import Site, Survey, Unseen, is_expected, products, survey
-from approx_linear.models.snapshot import atomically, evaluating
+from approx_linear.models.snapshot import ATOMIC_FRAMES, atomically, evaluating
 from approx_linear.models.surgery import (
     Choice,
     add_children,
@@ -78,8 +78,14 @@ def convert(
         multiplier = Assignment.load(multiplier)  # type: ignore[arg-type]
     if multiplier is None and attention is _UNCHANGED and matmul is _UNCHANGED:
         attention = matmul = None
+    if multiplier is not None and (vars(root).get("_tp_size") or 1) > 1:
+        raise NotImplementedError(
+            "transformers has split this model by tensor parallelism, which approximate products "
+            "do not support; load it without a tp_plan, and shard it with fully_shard"
+        )
     around = parents.attention_around(root)
-    with atomically(root, *around):
+
+    def change() -> None:
         is_first = not products(root)
         if example is not None:
             _find_sites(root, example)
@@ -102,10 +108,14 @@ def convert(
         left = [site for site in left if is_first or site.owner not in _known_exact]
         is_empty = not found.sites and not any(map(is_expected, found.unseen))
         if left:
-            warnings.warn(_describe_left(left), stacklevel=2)
+            warnings.warn(_describe_left(left), stacklevel=2 + ATOMIC_FRAMES)
         elif is_first and is_empty and multiplier is not None:
-            warnings.warn(f"{type(root).__name__} has no layer to convert", stacklevel=2)
+            warnings.warn(
+                f"{type(root).__name__} has no layer to convert", stacklevel=2 + ATOMIC_FRAMES
+            )
         _known_exact.update(site.owner for site in unsupported)
+
+    atomically(change, root, *around)
     return model
 
 
@@ -179,7 +189,7 @@ def _keep_scales(model: nn.Module, choices: Mapping[Site, Choice], example: Any)
             "these layers do not quantise as the model does, so even an exact multiplier changes "
             f"their outputs: {'; '.join(parts)}. State their formats, or map them to None, to "
             "silence this warning",
-            stacklevel=3,
+            stacklevel=3 + ATOMIC_FRAMES,
         )
 
 

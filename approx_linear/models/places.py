@@ -30,6 +30,7 @@ ROUTED_CALL = "_call_routed"
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_OFFLOADING = f"{os.sep}accelerate{os.sep}hooks.py"
 # By the identity and the instruction of each frame. An entry keeps its code objects alive.
 _known: dict[tuple[int, ...], tuple[str, list[CodeType]]] = {}
 
@@ -86,7 +87,7 @@ def _traced_place() -> str | None:
 
 
 def _is_the_models(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_LIBRARIES)
+    return not (code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(_OFFLOADING))
 
 
 def _describe(calls: Iterable[tuple[CodeType, Any]]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import fx, jit, nn
 
 from approx_linear.models.batches import unwrap
-from approx_linear.models.classes import recipe_of
+from approx_linear.models.classes import hides_forward, recipe_of
 from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call, weight_key
 from approx_linear.models.quantised import graphs
 from approx_linear.models.quantised.quantisers import is_recurrent
@@ -246,7 +246,7 @@ def _would_clash(module: nn.Module, twin: type) -> bool:
     if isinstance(module, twin):
         return False
     taken = {*vars(module), *module._parameters, *module._buffers, *module._modules}
-    return bool(taken & {"forward", *product_keys(module), *_added_attributes(twin)})
+    return hides_forward(module) or bool(taken & {*product_keys(module), *_added_attributes(twin)})
 
 
 @functools.cache

@@ -1,13 +1,21 @@
 """Putting a model back exactly as it was."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from approx_linear._interrupts import uninterrupted
+from approx_linear._interrupts import finishing
+from approx_linear.functional.contraction import is_distributed
+from approx_linear.nn.ranks import reshard
+
+T = TypeVar("T")
+
+ATOMIC_FRAMES = 5
+"""What `atomically` adds to the `stacklevel` of a warning that its work gives."""
 
 
 class Snapshot:
@@ -18,13 +26,15 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, *, parameters: bool = False) -> None:
+        reshard(model)
+        self._model = model
         self._modules = [(m, type(m), dict(vars(m))) for m in model.modules()]
         attributes = [value for *_, state in self._modules for value in state.values()]
         # A hook's handle refers to the very dictionary that holds it, so those are refilled.
         self._containers = [(v, copy.copy(v)) for v in attributes if isinstance(v, dict | set)]
         tensors = [*model.buffers(), *(model.parameters() if parameters else ())]
         tensors = [t for t in tensors if not nn.parameter.is_lazy(t)]
-        self._values = [(t, t.detach().clone()) for t in tensors]
+        self._values = [(t, local_part(t).clone()) for t in tensors]
         self._grads = [(t, t.requires_grad, t.grad) for t in tensors if isinstance(t, nn.Parameter)]
         # `to` gives a module other buffers, but its parameters and their gradients other memory.
         self._memory = [(t, t.data) for p, _, g in self._grads for t in (p, g) if t is not None]
@@ -35,13 +45,14 @@ class Snapshot:
             all(p.requires_grad == flag and p.grad is grad for p, flag, grad in self._grads)
             and all(t.dtype is data.dtype and t.device == data.device for t, data in self._memory)
             and all(
-                t.is_meta or torch.equal(t, value)
+                t.is_meta or torch.equal(local_part(t), value)
                 for t, value in self._values
                 if isinstance(t, nn.Parameter)
             )
         )
 
     def restore(self) -> None:
+        reshard(self._model)
         for module, cls, state in self._modules:
             module.__class__ = cls
             vars(module).clear()
@@ -58,7 +69,13 @@ class Snapshot:
             if parameter.grad is not grad:
                 parameter.grad = grad
         for tensor, value in self._values:
-            _refill(tensor, value)
+            _refill(local_part(tensor), value)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The values that this rank holds, without a copy."""
+    part: Tensor = tensor.detach()
+    return tensor._local_tensor.detach() if is_distributed(tensor) else part
 
 
 def _refill(tensor: Tensor, value: Tensor) -> None:
@@ -90,15 +107,32 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+        reshard(model)
 
 
-@contextmanager
-def atomically(*models: nn.Module) -> Iterator[None]:
-    """If the block raises or is interrupted, the models are put back as they were."""
+def atomically(work: Callable[[], T], *models: nn.Module) -> T:
+    """Calls `work`. If that raises, or Ctrl-C stops it, the models are put back as they were."""
     snapshots = [Snapshot(model) for model in models]
-    try:
-        yield
-    except (Exception, KeyboardInterrupt, SystemExit):
+    had_gradients, modes = (
+        torch.is_grad_enabled(),
+        torch.overrides._get_current_function_mode_stack(),
+    )
+
+    def run() -> T:
+        result = work()
+        snapshots.clear()
+        return result
+
+    def undo() -> None:
+        if not snapshots:
+            return
+        # Ctrl-C can come between a context manager's start and the block that would end it.
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+        torch.set_grad_enabled(had_gradients)
         for snapshot in snapshots:
-            uninterrupted(snapshot.restore)
-        raise
+            snapshot.restore()
+
+    return finishing(run, undo)

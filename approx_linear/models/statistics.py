@@ -15,36 +15,50 @@ _FINITE = 0x7F80  # Bins of each sign below Inf and NaN.
 _VALUES_AT_ONCE = 1 << 24
 _OCTAVES = 10  # How far below the largest value the search for the least error goes.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+_NOTHING, _NOTHING_FINITE = -2.0, -1.0
 
 
 class Statistics:
     """The extremes of the finite values seen, and optionally their histogram."""
 
     def __init__(self, device: torch.device, histogram: bool) -> None:
-        self.reach = torch.full((2,), -1.0, dtype=torch.float32, device=device)
-        """How far the values go below and above zero; negative until there are any."""
-        self.counts = torch.zeros(_BINS if histogram else 0, dtype=torch.int64, device=device)
+        self.reach = torch.full((2,), _NOTHING, dtype=torch.float32, device=device)
+        """How far the values go below and above zero; negative until there are finite ones."""
+        self._has_histogram = histogram
+        # Few of the bins are ever hit, so only those are kept, and not on the device.
+        self._bins = torch.zeros(0, dtype=torch.int32, device="cpu")
+        self._counts = torch.zeros(0, dtype=torch.int64, device="cpu")
 
     def add(self, values: Tensor) -> None:
+        if not values.numel():
+            return
         values = values.detach().float()
-        reach = operators.ranges(values, 0)[0].abs().to(self.reach.device)
-        self.reach = torch.maximum(self.reach, reach)
-        if self.counts.numel():
+        reach = operators.ranges(values, 0)[0].abs().where(values.isfinite().any(), _NOTHING_FINITE)
+        self.reach = torch.maximum(self.reach, reach.to(self.reach.device))
+        if self._has_histogram:
+            counts = self._histogram()
             for part in values.reshape(-1).split(_VALUES_AT_ONCE):
                 bins = (part.view(torch.int32) >> 16) & (_BINS - 1)
-                self.counts = self.counts + bins.bincount(minlength=_BINS).to(self.counts.device)
+                counts += bins.bincount(minlength=_BINS).cpu()
+            self._keep(counts)
 
     def merge(self, other: "Statistics") -> None:
         self.reach = torch.maximum(self.reach, other.reach)
-        self.counts = self.counts + other.counts
+        if self._has_histogram:
+            self._keep(self._histogram() + other._histogram())
 
     def merge_ranks(self) -> None:
         dist.all_reduce(self.reach, dist.ReduceOp.MAX)
-        if self.counts.numel():
-            dist.all_reduce(self.counts, dist.ReduceOp.SUM)
+        if self._has_histogram:
+            counts = self._histogram().to(self.reach.device)
+            dist.all_reduce(counts, dist.ReduceOp.SUM)
+            self._keep(counts.cpu())
 
     def is_empty(self) -> bool:
-        return bool(self.reach[0] < 0)
+        return bool(self.reach[0] == _NOTHING)
+
+    def has_finite(self) -> bool:
+        return bool(self.reach[0] >= 0)
 
     def full_range(self) -> Tensor:
         return self._clipped(torch.inf)
@@ -63,15 +77,23 @@ class Statistics:
         edges, places = _edges(), (bins.double() * _GOLDEN_RATIO).frac()
         values = (torch.lerp(edges[bins], edges[bins + 1], places) * (1 - 2 * signs)).float()
         reach = self.reach.cpu()
-        limits = reach.max() * torch.logspace(0, -_OCTAVES, 16 * _OCTAVES + 1, 2.0)
-        ranges = torch.minimum(reach, limits[:, None]) * torch.tensor([-1, 1])
-        rounded = reference.quantize(values.expand(len(limits), -1), format, 1, ranges)
+        with torch.device("cpu"):  # Whatever the default device is.
+            limits = reach.max() * torch.logspace(0, -_OCTAVES, 16 * _OCTAVES + 1, 2.0)
+            ranges = torch.minimum(reach, limits[:, None]) * torch.tensor([-1, 1])
+            rounded = reference.quantize(values.expand(len(limits), -1), format, 1, ranges)
         errors = (rounded.dequantize() - values).double().square() @ counts[signs, bins]
         return self._clipped(limits[errors.argmin()].item())
 
+    def _histogram(self) -> Tensor:
+        return self._counts.new_zeros(_BINS).index_put_((self._bins,), self._counts)
+
+    def _keep(self, counts: Tensor) -> None:
+        bins = counts.nonzero().flatten()
+        self._bins, self._counts = bins.int(), counts[bins]
+
     def _finite_counts(self) -> Tensor:
         """[sign, magnitude]. Zeros are left out, since they have a code in every range."""
-        counts = self.counts.view(2, -1)[:, :_FINITE].double().cpu()
+        counts = self._histogram().view(2, -1)[:, :_FINITE].double()
         counts[:, 0] = 0
         return counts
 
@@ -82,5 +104,5 @@ class Statistics:
 
 def _edges() -> Tensor:
     """The least magnitude in each finite bin, then the largest float32."""
-    patterns = torch.arange(_FINITE + 1, dtype=torch.int32) << 16
+    patterns = torch.arange(_FINITE + 1, dtype=torch.int32, device="cpu") << 16
     return patterns.view(torch.float32).nan_to_num().double()

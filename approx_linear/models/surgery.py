@@ -19,6 +19,7 @@ from approx_linear.nn import ApproxMatmul, ApproxModule, ApproxMultiheadAttentio
 from approx_linear.nn.options import without_weight_options
 from approx_linear.nn.parameter import ApproxParameterProduct
 from approx_linear.nn.state import LayerState
+from approx_linear.nn.stored import BUFFERS
 
 Choice: TypeAlias = Arithmetic | Multiplier | None
 
@@ -91,7 +92,8 @@ def _make_layer(module: Any) -> None:
 def _make_float(layer: ApproxModule) -> None:
     _keep_ranges(layer, {"": layer})
     change_class(layer, is_approximate=False)
-    del layer._ranges
+    for name in BUFFERS:
+        delattr(layer, name)
     for name in _LAYER_STATE:
         del vars(layer)[name]
 

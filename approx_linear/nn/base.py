@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from approx_linear.arithmetic import Operand
 from approx_linear.arithmetic.scales import Scales
@@ -14,6 +15,7 @@ from approx_linear.arithmetic.spec import check_keywords
 from approx_linear.functional.contraction import (
     Contraction,
     bind,
+    check_whole,
     multiply,
     multiply_exactly,
     operands_of,
@@ -23,20 +25,31 @@ from approx_linear.functional.geometry import arrange_conv, arrange_conv_transpo
 from approx_linear.functional.linear import arrange_linear
 from approx_linear.functional.window import AnyWindow, is_planar
 from approx_linear.multipliers.circuit import ExactFloat
-from approx_linear.nn import checkpoint
+from approx_linear.nn import checkpoint, loading
 from approx_linear.nn.adjustment import Adjustment, check_offset
 from approx_linear.nn.brought import BROUGHT, brought_to
-from approx_linear.nn.frozen import Held, RangeScales, Replay, freeze_weight, suits
+from approx_linear.nn.frozen import (
+    Held,
+    RangeScales,
+    Replay,
+    freeze_weight,
+    is_capturing,
+    is_elsewhere,
+    is_stale,
+    keep_for_graph,
+    suits,
+)
 from approx_linear.nn.intercept import current_interceptor, unintercepted
 from approx_linear.nn.observers import Observation, Observer
 from approx_linear.nn.options import OPTIONS, Configurable
-from approx_linear.nn.ranges import check_ranges, scales_of_ranges, uses_ranges
+from approx_linear.nn.ranges import scales_of_ranges, uses_ranges
 from approx_linear.nn.state import LayerState
+from approx_linear.nn.stored import BUFFERS, RangeHolder
 
 _NO_SCALES = (None, None)
 
 
-class ApproxModule(Configurable, nn.Module):
+class ApproxModule(Configurable, RangeHolder):
     """A module with one approximate product. It comes first among a layer's base classes.
 
     It has no constructor: `_init_approx` adds its state to a module that is otherwise complete.
@@ -44,16 +57,10 @@ class ApproxModule(Configurable, nn.Module):
     replaced and that method called.
     """
 
-    activations: ClassVar[int] = 1
-    """How many of the two operands are activations. Each has a row in `ranges`."""
-
-    _ranges: Tensor | None
-
     def _init_approx(self, **options: Any) -> None:
         self._approx = LayerState(self.activations)
         self._observers: tuple[Observer, ...] = ()
-        # As a buffer it follows the module between devices, and DDP starts all ranks from one.
-        self.register_buffer("_ranges", None, persistent=False)
+        self._replace_ranges(None, self._device() or torch.device("cpu"))
         self.configure(**options)
 
     def configure(self, **options: Any) -> None:
@@ -88,12 +95,11 @@ class ApproxModule(Configurable, nn.Module):
 
         It is float32 of shape [activations, 2], and can be set from anything with as many numbers.
         """
-        return self._ranges
+        return self._stored_ranges()
 
     @ranges.setter
     def ranges(self, ranges: Any) -> None:
-        device = self._device()
-        self._ranges = None if ranges is None else check_ranges(ranges, self.activations, device)
+        self._store_ranges(ranges, self._device())
         self._adopt(self._approx)
 
     @property
@@ -103,7 +109,8 @@ class ApproxModule(Configurable, nn.Module):
     def freeze(self) -> None:
         """Quantises the weight once, and holds the ranges still, until `unfreeze`.
 
-        `train()` and `load_state_dict` unfreeze too. A frozen weight gets no gradient.
+        `train()` and `load_state_dict` unfreeze too. A frozen weight gets no gradient, and is
+        quantised again if something writes to it, unless through `.data`.
         """
         self._adopt(replace(self._approx, is_frozen=True, weight_codes=None))
 
@@ -115,7 +122,15 @@ class ApproxModule(Configurable, nn.Module):
     def train(self, mode: bool = True) -> Any:
         if mode:
             self.unfreeze()
+        self._catch_up()
         return super().train(mode)
+
+    def _catch_up(self) -> None:
+        """Takes in any write to the weight or the ranges. A compiled call cannot see one."""
+        if not is_compiling():
+            self._stored_ranges()
+            if (frozen := self._approx.weight_codes) is not None and is_stale(frozen):
+                self._adopt(self._approx)
 
     def extra_repr(self) -> str:
         stated = {"multiplier": self.multiplier.name, **self.arithmetic._stated()}
@@ -136,15 +151,14 @@ class ApproxModule(Configurable, nn.Module):
     def _adopt(self, state: LayerState) -> None:
         """Takes a new state, with whatever it lacks of what a frozen layer works out beforehand."""
         if state.is_frozen:
-            arithmetic, weight, ranges = (
-                state.effective.arithmetic,
-                self._own_weight(),
-                self._ranges,
-            )
-            codes, scales = state.weight_codes, None
-            if weight is None:
+            arithmetic, weight = state.effective.arithmetic, self._own_weight()
+            codes, ranges, scales = state.weight_codes, self._stored_ranges(), None
+            if weight is None or is_elsewhere(weight):
                 codes = None
-            elif not suits(codes, arithmetic):
+            elif codes is None or is_stale(codes) or not suits(codes, arithmetic):
+                old = self._approx.weight_codes
+                if old is not None and old.codes.is_cuda and not weight.is_cuda:
+                    torch.cuda.synchronize(old.codes.device)  # The move may be non-blocking.
                 codes = freeze_weight(weight, self._arrange(weight), arithmetic)
             if ranges is not None and not ranges.is_inference():
                 with torch.inference_mode(False):
@@ -203,7 +217,13 @@ class ApproxModule(Configurable, nn.Module):
             return result
         state, observers = self._approx, self._observers
         values, _, bias, window, restore = contraction
-        is_plain = not (observers or torch.is_grad_enabled() or _is_traced())
+        is_eager = not is_compiling()
+        is_captured = is_eager and values.is_cuda and is_capturing()
+        if is_captured:
+            keep_for_graph(self, state, self._buffers["_ranges"])
+        is_plain = is_eager and not (
+            observers or torch.is_grad_enabled() or forward_ad._current_level >= 0
+        )
         if (
             is_plain
             and state.replay
@@ -215,14 +235,19 @@ class ApproxModule(Configurable, nn.Module):
                 out = state.replay[0].bound.run(values, bias, window, dtype)
                 return out if restore is None else restore(out)
 
+        check_whole(contraction)
+        frozen = state.weight_codes
+        if frozen is not None and frozen.source is not weight:  # Its codes serve no other tensor.
+            frozen = None
+        if frozen is not None and is_eager and is_stale(frozen):
+            if not is_captured:  # A capture runs nothing, so it could make no codes.
+                self._adopt(state)
+            frozen = None if is_captured else self._approx.weight_codes
         in_float = bool(observers) and any(observer.in_float for observer in observers)
         if held is None:
             (x_scales, w_scales), codes = self._stored_scales(contraction, not in_float), None
         else:
             x_scales, w_scales, codes = held
-        frozen = state.weight_codes
-        if frozen is not None and frozen.source is not weight:  # Its codes serve no other tensor.
-            frozen = None
         if frozen is not None:
             w_scales, codes = frozen.scales, frozen.codes
             if not in_float:
@@ -264,21 +289,22 @@ class ApproxModule(Configurable, nn.Module):
         )
         if is_fitted or (x.format._given is not None and x.format.per == "tensor"):
             bound = bind(x, w, state.effective)
-            replay = Replay(bound, frozen.source, known if is_fitted else None, x.values.device)
+            fitted = known if is_fitted else None
+            replay = Replay(bound, frozen.source, frozen.version, fitted, x.values.device)
             # A replayed call is not counted towards the proof that would speed it up.
             if not state.effective.arithmetic._effective._circuit.products_before_proof:
                 state.replay[:] = [replay]
 
     def _stored_scales(self, contraction: Contraction, may_move: bool) -> Sequence[Scales | None]:
         """For each operand, the scales that the stored ranges give this call, if they give any."""
-        ranges, state = self._buffers["_ranges"], self._approx
+        ranges, state = self._stored_ranges(), self._approx
         if ranges is None:
             return _NO_SCALES
         x, known, arithmetic = contraction.x, state.range_scales, state.effective.arithmetic
         if ranges.device != x.device:  # The layer never learnt its device, as after `assign=True`.
             ranges = self._move_ranges(ranges, x.device)
         # A compiled graph cannot see a write to the ranges, so it fits the scales itself.
-        if known is not None and not torch.compiler.is_compiling() and known.are_of(ranges):
+        if known is not None and not is_compiling() and known.are_of(ranges):
             return known.scales
         if may_move and self._moves_ranges():
             operands = (x, contraction.w)[: self.activations]
@@ -290,20 +316,10 @@ class ApproxModule(Configurable, nn.Module):
         moves = self.training and not state.is_frozen and state.range_momentum > 0
         return moves and any(uses_ranges(state.effective.arithmetic, self.activations))
 
-    def _move_ranges(self, ranges: Tensor, device: torch.device) -> Tensor:
-        with torch.inference_mode(False):
-            moved = ranges.to(device)
-        if not moved.is_meta and not torch.compiler.is_exporting():
-            self._ranges = moved
-        return moved
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Ranges and offsets change device but not dtype. A frozen weight follows its parameter."""
-        ranges, state = self._ranges, self._approx
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        moved, adjustment = self._ranges, state.adjustment
-        if ranges is not None and moved is not None and moved is not ranges:
-            self._ranges = moved.float() if ranges.is_meta else ranges.to(moved.device)
+        """An offset changes device but not dtype. A frozen weight follows its parameter."""
+        state, adjustment = self._approx, self._approx.adjustment
+        super()._apply(fn, recurse)
         if adjustment is not None and adjustment.offset is not None:
             device = fn(adjustment.offset).device
             adjustment = adjustment.to(None if device.type == "meta" else device)
@@ -313,8 +329,13 @@ class ApproxModule(Configurable, nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, tensor in checkpoint.write(self._approx, self._ranges).items():
-            destination[prefix + checkpoint.KEY_PREFIX + key] = tensor
+        for key, tensor in checkpoint.write(
+            self._approx, *map(self._buffers.__getitem__, BUFFERS)
+        ).items():
+            name = checkpoint.KEY_PREFIX + key
+            destination[prefix + name] = tensor
+            if not hasattr(ApproxModule, name):  # torch.distributed.checkpoint looks up each key.
+                setattr(ApproxModule, name, None)
 
     def _load_from_state_dict(
         self,
@@ -337,11 +358,16 @@ class ApproxModule(Configurable, nn.Module):
         for key in saved:
             if own + key in unexpected_keys:
                 unexpected_keys.remove(own + key)
+        device = self._device()  # With `assign=True` it may have changed.
         if not saved:
+            self._store_ranges(self.ranges, device)
+            if next(self.parameters(), None) is not None and checkpoint.has(state_dict, prefix):
+                loading.note_float(error_msgs, self)
             return
+        loading.note_approximate(error_msgs)
         try:
             options, ranges, adjustment = checkpoint.read(saved)
-            self.ranges = ranges
+            self._store_ranges(ranges, device)
             if (brought := brought_to(self)) is not None:
                 vars(self)[BROUGHT] = brought.resumed(self.arithmetic, options["multiplier"])
             self.configure(**options)
@@ -352,11 +378,7 @@ class ApproxModule(Configurable, nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_approx" not in state:  # Format 1, whose options _legacy.py has unpickled.
             state = state["_options"].migrate(state, self.activations)
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or forward_ad._current_level >= 0
+        super().__setstate__(state)
 
 
 def weight_rows(module: nn.Module) -> int | None:

@@ -20,10 +20,20 @@ _VERSION = 2
 _MULTIPLIER = "multiplier_"
 _GRADIENT_TABLES = ("gradient_x", "gradient_w")
 _ADJUSTMENT_TENSORS = {"remapped": "weight_map", "corrected": "offset"}
+_HEADER_BYTES = 1024
 
 
-def write(layer: LayerState, ranges: Tensor | None) -> dict[str, Tensor]:
-    """The forced kernel is left out: it changes no integer product, and depends on the machine."""
+def padded(header: Tensor, size: int = _HEADER_BYTES) -> Tensor:
+    """With spaces up to a multiple of `size`, for tools that load into tensors of a known shape."""
+    spaces = header.new_full((-len(header) % size,), ord(" "))
+    return torch.cat([header[:-1], spaces, header[-1:]])
+
+
+def write(layer: LayerState, ranges: Tensor, share: Tensor) -> dict[str, Tensor]:
+    """The forced kernel is left out: it changes no integer product, and depends on the machine.
+
+    The ranges and their share are the layer's own buffers, so that a write to them reaches it.
+    """
     arithmetic, gradient = layer.settings.arithmetic, layer.settings.gradient
     adjustment = layer.adjustment
     stated, given = write_fields(arithmetic)
@@ -32,18 +42,16 @@ def write(layer: LayerState, ranges: Tensor | None) -> dict[str, Tensor]:
         "gradient": gradient if is_named else list(_GRADIENT_TABLES),
         "arithmetic": stated,
         "range_momentum": layer.range_momentum,
-        "calibrated": ranges is not None,
     }
     if adjustment is not None:
         fields["adjustment"] = adjustment.steps()
-    state = {"header": write_header(_VERSION, fields), **given}
+    state = {"header": padded(write_header(_VERSION, fields)), **given}
     for key, tensor in multiplier_state.to_state(arithmetic.multiplier).items():
-        state[_MULTIPLIER + key] = tensor
+        state[_MULTIPLIER + key] = padded(tensor) if key == "header" else tensor
     if isinstance(gradient, tuple | list):
         for key, table in zip(_GRADIENT_TABLES, gradient, strict=True):
             state[key] = _own(table)
-    if ranges is not None:
-        state["ranges"] = ranges.detach()
+    state["ranges"], state["calibrated"] = ranges.detach(), share.detach()
     for key in _ADJUSTMENT_TENSORS.values():
         if (adjusted := getattr(adjustment, key, None)) is not None:
             state[key] = _own(adjusted)
@@ -66,15 +74,28 @@ def read(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor | None, Ad
         steps = fields.get("adjustment", [])
         tensors = {key: state[key] for step, key in _ADJUSTMENT_TENSORS.items() if step in steps}
         adjustment = Adjustment("swapped" in steps, **tensors)
-        return options, state["ranges"] if fields["calibrated"] else None, adjustment
+        return options, _read_ranges(fields, state), adjustment
     except KeyError as error:
         raise ValueError(f"the layer lacks {error}; save it again, with every key") from None
+
+
+def _read_ranges(fields: Mapping[str, Any], state: Mapping[str, Tensor]) -> Tensor | None:
+    if "calibrated" in fields:  # Format 1.
+        return state["ranges"] if fields["calibrated"] else None
+    ranges, share = state["ranges"], state["calibrated"]
+    if not isinstance(share, Tensor) or share.numel() != 1 or not 0 <= share.item() < 2:
+        raise ValueError(f"calibrated is {share!r:.80}, which is damaged; save it again")
+    return ranges.float() / share.item() if share.item() else None
 
 
 def take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Removes and returns the entries under `prefix`, apart from those of submodules."""
     keys = [key for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]]
     return {key[len(prefix) :]: state.pop(key) for key in keys}
+
+
+def has(state: Mapping[str, Tensor], prefix: str) -> bool:
+    return any(key.startswith(prefix) for key in state)
 
 
 def _own(table: Tensor) -> Tensor:

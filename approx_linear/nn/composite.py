@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from approx_linear.functional.linear import arrange_linear
+from approx_linear.nn import checkpoint, loading
 from approx_linear.nn.base import ApproxModule
 from approx_linear.nn.frozen import Held
 from approx_linear.nn.options import (
@@ -108,6 +109,16 @@ class ApproxComposite(Configurable, nn.Module):
     def _layers(self) -> list[ApproxModule]:
         children = (self._modules[name] for name in self._product_names(self))
         return [child for child in children if isinstance(child, ApproxModule)]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Its products have no parameters by which to tell that the checkpoint holds them."""
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        for name in self._product_names(self) if checkpoint.has(state_dict, prefix) else ():
+            layer = self._modules[name]
+            if isinstance(layer, ApproxModule) and not checkpoint.has(
+                state_dict, f"{prefix}{name}."
+            ):
+                loading.note_float(rest[-1], layer)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Children come before parameters, so the products have frozen the old weights."""

@@ -1,17 +1,37 @@
 """What a layer works out once, for inference: its weight's codes, and its activations' scales."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
 from approx_linear.functional.codes import with_codes
-from approx_linear.functional.contraction import scales_of
+from approx_linear.functional.contraction import is_distributed, scales_of
+
+is_capturing = torch.cuda.is_current_stream_capturing
+
+_captured: weakref.WeakKeyDictionary[nn.Module, dict[int, object]] = weakref.WeakKeyDictionary()
+
+
+def keep_for_graph(module: nn.Module, *objects: object) -> None:
+    """A CUDA graph holds only addresses, so what it reads must live as long as the module."""
+    _captured.setdefault(module, {}).update((id(each), each) for each in objects)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It counts the writes to a tensor, but those through `.data`. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_elsewhere(weight: Tensor) -> bool:
+    """Whether it is offloaded or sharded, and so is whole only while its module runs."""
+    return weight.is_meta or is_distributed(weight)
 
 
 class WeightCodes(NamedTuple):
@@ -20,6 +40,12 @@ class WeightCodes(NamedTuple):
     format: Format
     scales: Scales
     codes: Tensor
+    version: int | None
+    """That of the source when they were made."""
+
+
+def is_stale(frozen: WeightCodes) -> bool:
+    return frozen.version is not None and frozen.source._version != frozen.version
 
 
 class Held(NamedTuple):
@@ -46,21 +72,23 @@ class Replay(NamedTuple):
 
     bound: operators.Bound
     weight: Tensor
+    version: int | None
     range_scales: RangeScales | None
     device: torch.device
 
-    def serves(self, x: Tensor, weight: Tensor | None, ranges: Tensor | None) -> bool:
-        _, own, range_scales, device = self
+    def serves(self, x: Tensor, weight: Tensor | None, ranges: Tensor) -> bool:
+        _, own, version, known, device = self
         return (
             weight is own
+            and (version is None or own._version == version)
             and x.device == device
-            and (range_scales is None or (ranges is not None and range_scales.are_of(ranges)))
+            and (known is None or (ranges is known.ranges and ranges._version == known.version))
         )
 
 
 def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> WeightCodes | None:
     """`rows` is the view of the weight that has one row for each output."""
-    if arithmetic.formats is None or weight.is_meta:
+    if arithmetic.formats is None:
         return None
     format = arithmetic.formats[1]
     # What is made here may later be saved for a backward pass, which inference tensors cannot.
@@ -70,7 +98,7 @@ def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> Weigh
         _, _, scale, zero_point, codes = with_codes(w, arithmetic.effective_multiplier)
     assert scale is not None
     assert codes is not None
-    return WeightCodes(weight, format, (scale, zero_point), codes)
+    return WeightCodes(weight, format, (scale, zero_point), codes, version_of(weight))
 
 
 def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:

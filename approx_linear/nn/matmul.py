@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from approx_linear.functional import probabilities
@@ -10,6 +11,7 @@ from approx_linear.functional.contraction import output_dtype
 from approx_linear.functional.matmul import arrange_matmul
 from approx_linear.functional.site import Site
 from approx_linear.nn.base import ApproxModule
+from approx_linear.nn.frozen import is_capturing, keep_for_graph
 from approx_linear.nn.intercept import unintercepted
 from approx_linear.nn.state import LayerState
 
@@ -61,7 +63,10 @@ class ApproxMatmul(ApproxModule):
         return out if restore is None else restore(out)
 
     def _site(self) -> Site:
-        observers, has_ranges = self._observers, self._buffers["_ranges"] is not None
+        observers, has_ranges = self._observers, self._stored_ranges() is not None
+        ranges = self._buffers["_ranges"]
+        if ranges.is_cuda and not torch.compiler.is_compiling() and is_capturing():
+            keep_for_graph(self, self._approx, ranges)
         in_float = bool(observers) and any(observer.in_float for observer in observers)
         return Site(
             self._approx.effective,

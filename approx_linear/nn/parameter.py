@@ -18,6 +18,8 @@ class ApproxParameterProduct(ApproxModule):
     """
 
     _view: Tensor | None = None
+    _keeps_view = True
+    """False if the parameter is offloaded or sharded, so that a view would hold a whole copy."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -39,7 +41,7 @@ class ApproxParameterProduct(ApproxModule):
 
     def _kept(self, weight: Tensor) -> Tensor:
         """The tensor that the frozen codes were made from, if `weight` is the same view."""
-        if not self._approx.is_frozen or torch.compiler.is_compiling():
+        if not (self._approx.is_frozen and self._keeps_view) or torch.compiler.is_compiling():
             return weight
         if not isinstance(weight if weight._base is None else weight._base, nn.Parameter):
             return weight
@@ -51,6 +53,10 @@ class ApproxParameterProduct(ApproxModule):
 
     def _own_weight(self) -> Tensor | None:
         return self._view
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the view would not count the writes to the copy of the parameter."""
+        super().__setstate__(state | {"_view": None})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._view = None

@@ -10,7 +10,7 @@ from approx_linear.arithmetic import Arithmetic
 from approx_linear.arithmetic.format import check_pickle_version
 from approx_linear.functional.settings import Settings
 from approx_linear.nn.adjustment import Adjustment
-from approx_linear.nn.frozen import RangeScales, Replay, WeightCodes
+from approx_linear.nn.frozen import RangeScales, Replay, WeightCodes, is_stale, version_of
 from approx_linear.nn.ranges import MovingAverage, check_momentum
 
 _PICKLE_VERSION = 2
@@ -84,6 +84,7 @@ class LayerState:
             state["adjustment"] = (adjustment.swapped, weight_map, adjustment.offset)
         if codes is not None:
             state["weight_codes"] = (codes.source, codes.format, tuple(codes.scales), codes.codes)
+            state["is_stale"] = is_stale(codes)
         if scales is not None and scales.are_of(scales.ranges):
             state["range_scales"] = (scales.ranges, scales.scales)
         return _PICKLE_VERSION, state
@@ -100,7 +101,9 @@ class LayerState:
             weight_map = None if codes is None else torch.tensor(codes, device="cpu")
             found = found.adjusted(Adjustment(swapped, weight_map, offset))
         if "weight_codes" in state:
-            found = replace(found, weight_codes=WeightCodes(*state["weight_codes"]))
+            source, format, fitted, held = state["weight_codes"]
+            written = -1 if state.get("is_stale") else version_of(source)
+            found = replace(found, weight_codes=WeightCodes(source, format, fitted, held, written))
         if "range_scales" in state and not state["range_scales"][0].is_inference():
             ranges, scales = state["range_scales"]
             found = replace(found, range_scales=RangeScales(ranges, ranges._version, scales))

@@ -13,6 +13,7 @@ from approx_linear._version import __version__
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.arithmetic.state import write_fields
 from approx_linear.models.batches import device_of
+from approx_linear.models.snapshot import local_part
 
 _DIGITS = 32
 _BYTES_AT_ONCE = 1 << 26
@@ -30,7 +31,7 @@ def model_key(model: nn.Module) -> str:
         for name, module in model.named_modules()
     ]
     named = (*model.named_parameters(), *model.named_buffers())
-    tensors = [(name, _tensor_key(tensor)) for name, tensor in named]
+    tensors = [(name, _tensor_key(local_part(tensor))) for name, tensor in named]
     device = device_of(model)
     kind = device and device.type
     mode = kind and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)

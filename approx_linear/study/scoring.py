@@ -19,6 +19,7 @@ from approx_linear.models.fusion import Fusion
 from approx_linear.models.progress import progress
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import Circuit
+from approx_linear.nn.ranks import sharded_modules
 from approx_linear.study.candidates import Candidate
 from approx_linear.study.keys import ArithmeticKeys, digest
 from approx_linear.study.ledger import Ledger
@@ -68,10 +69,14 @@ class Scorer:
         self._stage, self._settings = stage, settings
         self._ranks, self._keys = Ranks(settings.distributed), ArithmeticKeys()
         self._scores: dict[str, float] = {}
+        self._is_joint = bool(sharded_modules(stage.model))
+        """Whether the model runs only if all ranks run it, so that they cannot share out trials."""
         self._fused = Fusion(stage.model).applied if settings.fuse else nullcontext
 
         starts = self._ranks.gather(self._start)
         self.float_score, context = starts[0]
+        if self._is_joint:  # Each rank knows only its shard of the weights.
+            context = digest([each for _, each in starts])
         if not all(math.isclose(score, self.float_score, rel_tol=1e-4) for score, _ in starts):
             raise ValueError(
                 f"the ranks score the float model {[score for score, _ in starts]}; they share "
@@ -99,7 +104,7 @@ class Scorer:
                 missing, self.float_score, lambda key: self._score_once(missing[key])
             )
         left = [(key, trial) for key, trial in missing.items() if key not in self._scores]
-        share = dict(left[self._ranks.own :: self._ranks.count])
+        share = dict(left if self._is_joint else left[self._ranks.own :: self._ranks.count])
         for scores in self._ranks.gather(lambda: self._work(share, label)):
             self._scores |= scores
         return [self._scores[key] for key in keys]
@@ -125,7 +130,8 @@ class Scorer:
 
     def _score_once(self, trial: Trial) -> float:
         """On the first rank, for all of them."""
-        return self._ranks.gather(lambda: math.nan if self._ranks.own else self._score(trial))[0]
+        is_idle = self._ranks.own and not self._is_joint
+        return self._ranks.gather(lambda: math.nan if is_idle else self._score(trial))[0]
 
     def _work(self, trials: Mapping[str, Trial], label: str) -> dict[str, float]:
         """Factoring a table releases the GIL, so threads do that for the trials to come."""

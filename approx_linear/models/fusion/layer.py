@@ -81,7 +81,8 @@ def frozen_of(layer: Any, bias: Tensor | None) -> Frozen:
     """Of a layer that can be fused."""
     state, axes = layer._approx, _axes(layer)
     assert axes is not None
-    arithmetic, (_, w_format, w_scales, codes) = state.effective.arithmetic, state.weight_codes
+    arithmetic, frozen = state.effective.arithmetic, state.weight_codes
+    w_format, w_scales, codes = frozen.format, frozen.scales, frozen.codes
     format = arithmetic.formats[0]
     if format._given is None:
         scales = scales_of_ranges(layer.ranges.to(codes.device), arithmetic)[0]

@@ -15,6 +15,8 @@ from approx_linear.models.fusion.layer import can_be_fused
 from approx_linear.models.fusion.modules import StandIn, is_routed
 from approx_linear.models.fusion.rewriting import Program, rewrite
 from approx_linear.models.fusion.tracing import Call, Trace
+from approx_linear.nn import ApproxModule
+from approx_linear.nn.frozen import is_capturing, is_stale, keep_for_graph
 from approx_linear.nn.intercept import unintercepted
 
 _is_tracing = ContextVar("is_tracing", default=False)
@@ -44,6 +46,8 @@ class Region(StandIn):
         program = None if call is None else unintercepted(self._program, call)
         if call is None or program is None:
             return self.__wrapped__(*arguments, **keywords)
+        if call.tensors and call.tensors[0].is_cuda and is_capturing():
+            keep_for_graph(self.module, program)
         return unintercepted(program.run, call.tensors)
 
     def fused_layers(self) -> list[nn.Module]:
@@ -53,6 +57,9 @@ class Region(StandIn):
         if not self._modules or list(map(_stamp, self._modules)) != self._stamp:
             self._programs.clear()
             self._modules = list(self.module.modules())
+            for module in self._modules:
+                if isinstance(module, ApproxModule):
+                    module._catch_up()
             self._stamp = list(map(_stamp, self._modules))
         key = call.key()
         if key not in self._programs:
@@ -83,6 +90,7 @@ def _stamp(module: nn.Module) -> object:
         own["training"],
         state,
         state and state.range_scales and state.range_scales.ranges._version,
+        state and state.weight_codes and is_stale(state.weight_codes),
         own.get("_observers"),
         own.get("forward"),
         len(own["_forward_pre_hooks"]),
