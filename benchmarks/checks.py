@@ -1,16 +1,19 @@
 """Checks of a model's answers, which end the benchmark before a wrong one is timed."""
 
 from collections.abc import Callable
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 import approx_linear as al
+from approx_linear.functional.gradients import derivatives
 from approx_linear.models.sites import products
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.observers import Observation, observe
 
 LAYERS, CHANNELS, ROWS = 6, 4, 4
+TF32_TOLERANCE = 2e-3
 
 
 def error_of(found: Tensor, expected: Tensor) -> float:
@@ -21,6 +24,19 @@ def check_close(name: str, found: Tensor, expected: Tensor, tolerance: float) ->
     error = error_of(found, expected)
     if not error <= tolerance:
         raise SystemExit(f"{name} is wrong by {error:.3g} of its norm")
+
+
+def check_difference(m: al.Multiplier, device: torch.device) -> None:
+    """Checks a convolution's gradients from a table's terms against those that look it up."""
+    x = torch.randn(4, 64, 8, 8, device=device, requires_grad=True)
+    layer = al.ApproxConv2d(64, 64, 3, padding=1, multiplier=m, gradient="difference").to(device)
+    out = layer(x)
+    grad = torch.randn_like(out)
+    found = torch.autograd.grad(out, (x, layer.weight), grad, retain_graph=True)
+    with patch.object(derivatives, "low_rank", return_value=None):
+        looked_up = torch.autograd.grad(out, (x, layer.weight), grad)
+    for name, ours, expected in zip(("input", "weight"), found, looked_up, strict=True):
+        check_close(f"the {name}'s gradient", ours, expected, TF32_TOLERANCE)
 
 
 def check_layers(model: nn.Module, call: Callable[[], Tensor]) -> None:

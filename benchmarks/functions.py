@@ -17,6 +17,7 @@ import approx_linear as al
 from approx_linear import reference
 
 SIDES = {"cuda": 4096, "cpu": 512}
+IMAGES = {"cuda": (32, 144, 56, 56), "cpu": (2, 144, 56, 56)}
 CHECKED_LINES = 16
 
 # Leaves out the product of the two low bytes, and sets one bit in its place.
@@ -85,8 +86,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     x, w = torch.randn(2, side, side, device=device)
-    images = torch.randn(32 if on_gpu else 2, 144, 56, 56, device=device)
-    filters = torch.randn(144, 1, 3, 3, device=device)
+    images = torch.randn(IMAGES[device.type], device=device)
+    filters = torch.randn(images.shape[1], 1, 3, 3, device=device)
     unit, macs_per_ms = ("TMAC/s", 1e9) if on_gpu else ("GMAC/s", 1e6)
     title = f"Linear layers of {side}^3 and of one row; 3 x 3 depthwise on {list(images.shape)}"
     table = Table(title, "Multiplier", [unit, "One row, ms", "Depthwise, ms"])

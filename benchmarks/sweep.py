@@ -18,7 +18,7 @@ from pathlib import Path
 import circuits
 import torch
 import torchvision
-from models import check
+from checks import check_layers
 from report import Table, Target, print_machine, print_targets
 from torch import Tensor, nn
 
@@ -59,7 +59,7 @@ def main() -> None:
 
     # Copies are checked, so that the sweep still has every table to factor.
     for m in pickle.loads(pickle.dumps(multipliers)):
-        check(al.freeze(al.convert(model, m)), partial(model, batches[0]))
+        check_layers(al.freeze(al.convert(model, m)), partial(model, batches[0]))
     seconds = []
 
     def agreement(model: nn.Module) -> float:
@@ -77,7 +77,8 @@ def main() -> None:
         start = time.perf_counter()
         again = run()
         resumed = time.perf_counter() - start
-    if again.rows != result.rows or len(seconds) != len(evaluations) + 1:
+    # A study scores the float model again, and one stored assignment as a check.
+    if again.rows != result.rows or len(seconds) != len(evaluations) + 2:
         raise SystemExit("the second sweep did not come from the store")
     if result.rows[-1].score != agreement(al.convert(model, multipliers[-1])):
         raise SystemExit(f"the sweep's score for {multipliers[-1].name} is wrong")

@@ -19,6 +19,7 @@ from report import Table, Target, print_machine, print_targets
 import approx_linear as al
 from approx_linear import _C
 
+CPU_SHAPE = Shape(256, 256, 256)
 FLOATS = ["lmul:format=e4m3", "float_mitchell:format=e5m2", "float_truncated"]
 
 
@@ -33,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(parser.parse_args().device)
-    shape = CUBE if device.type == "cuda" else Shape(256, 256, 256)
+    shape = CUBE if device.type == "cuda" else CPU_SHAPE
     print_machine(device)
     torch.manual_seed(0)
 

@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 import torchvision
-from checks import check_close, check_layers, error_of
-from comparison import Bench
+from checks import check_close, check_difference, check_layers, error_of
+from comparison import Bench, Call
 from report import Target
 from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 import approx_linear as al
 
@@ -20,6 +21,17 @@ SMALL_CALLS = 200
 def _converted(bench: Bench, model: nn.Module, sample: Tensor) -> nn.Module:
     ours = al.convert(copy.deepcopy(model), bench.multiplier, attention=bench.multiplier)
     return al.calibrate(ours, [sample], progress=False)
+
+
+def _resnet(
+    bench: Bench, layers: list[int], block: type = BasicBlock, classes: int = 1000
+) -> ResNet:
+    """A toy ends after its first stage."""
+    model = ResNet(block, [1, 1, 1, 1] if bench.is_toy else layers, classes)
+    if bench.is_toy:
+        model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+        model.fc = nn.Linear(64 * block.expansion, classes)
+    return model
 
 
 def _settle(model: nn.Module, sample: Tensor) -> None:
@@ -55,7 +67,7 @@ def _fused(bench: Bench, name: str, build: Callable[[], nn.Module], goal: float)
 
 
 def resnet50(bench: Bench) -> list[Target]:
-    return _fused(bench, "ResNet-50", torchvision.models.resnet50, 1)
+    return _fused(bench, "ResNet-50", partial(_resnet, bench, [3, 4, 6, 3], Bottleneck), 1)
 
 
 def mobilenet(bench: Bench) -> list[Target]:
@@ -67,30 +79,45 @@ def vit(bench: Bench) -> list[Target]:
     return _fused(bench, "ViT-B/16", toy if bench.is_toy else torchvision.models.vit_b_16, 2)
 
 
+def _stepper(model: nn.Module, images: Tensor) -> Call:
+    optimiser = torch.optim.SGD(model.train().parameters(), lr=1e-3, momentum=0.9)
+    labels = torch.randint(10, images.shape[:1], device=images.device)
+
+    def step() -> Tensor:
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimiser.step()
+        return loss.detach()
+
+    return step
+
+
 def training(bench: Bench) -> list[Target]:
     batch, size = (2, 16) if bench.is_toy else (128, 32)
     with bench.device:
-        model = torchvision.models.resnet18(num_classes=10)
+        model = _resnet(bench, [2, 2, 2, 2], classes=10)
         model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-        images, labels = torch.randn(batch, 3, size, size), torch.randint(10, (batch,))
-
-    def stepper(net: nn.Module) -> Callable[[], Tensor]:
-        optimiser = torch.optim.SGD(net.train().parameters(), lr=1e-3, momentum=0.9)
-
-        def step() -> Tensor:
-            optimiser.zero_grad()
-            loss = nn.functional.cross_entropy(net(images), labels)
-            loss.backward()
-            optimiser.step()
-            return loss.detach()
-
-        return step
-
+        images = torch.randn(batch, 3, size, size)
     ours = _converted(bench, model, images)
-    step = stepper(ours)
+    step = _stepper(ours, images)
     check_layers(ours, step)
-    ratio = bench.times("ResNet-18 step, ms", step, stepper(model), 300)
+    ratio = bench.times("ResNet-18 step, ms", step, _stepper(model, images), 300)
     return [Target("CIFAR ResNet-18, a training step", ratio, "times float32", 1.25, at_most=True)]
+
+
+def difference(bench: Bench) -> list[Target]:
+    batch, size = (2, 16) if bench.is_toy else (128, 128)
+    check_difference(bench.multiplier, bench.device)
+    with bench.device:
+        model = _resnet(bench, [3, 4, 6, 3])
+        images = torch.randn(batch, 3, size, size)
+    ours, ste = (
+        _stepper(al.convert(copy.deepcopy(model), bench.multiplier, gradient=gradient), images)
+        for gradient in ("difference", "ste")
+    )
+    ratio = bench.times("ResNet-34 step, ms", ours, ste, 300)
+    return [Target('ResNet-34, a step with "difference"', ratio, 'times "ste"', 2.5, at_most=True)]
 
 
 @torch.no_grad()
