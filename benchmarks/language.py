@@ -8,6 +8,7 @@ from checks import ROWS, check_close, check_layers
 from comparison import Bench, Call
 from report import Target
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import approx_linear as al
 
@@ -84,7 +85,9 @@ def prefill(bench: Bench) -> list[Target]:
 def decoding(bench: Bench) -> list[Target]:
     prompt = _text(bench, 512)
     ours, theirs = (_decoder(model, prompt) for model in _llamas(bench))
-    ratio = bench.times("Llama decoding, ms", ours, theirs, 300)
+    # cuDNN's attention plans anew for every length, which would slow the baseline several times.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        ratio = bench.times("Llama decoding, ms", ours, theirs, 300)
     return [Target("Llama, decoding", ratio, "times bfloat16", 1.25, at_most=True)]
 
 

@@ -43,7 +43,7 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
       "attention(Tensor q, Tensor? q_scale, Tensor? q_zero_point, str q_format, "
       "Tensor k, Tensor? k_scale, Tensor? k_zero_point, str k_format, "
       "Tensor v, Tensor? v_scale, Tensor? v_zero_point, str v_format, int[] asymmetric, "
-      "Tensor? p_scale, str p_format, Tensor? mask, bool is_causal, "
+      "Tensor? p_scale, str p_format, Tensor? mask, bool is_causal, float q_gain, "
       "Tensor qk_data, str qk_spec, Tensor pv_data, str pv_spec, ScalarType dtype) -> Tensor");
   define("ranges(Tensor values, int dims) -> Tensor");
   define("scales(Tensor values, int dims, str format, bool asymmetric) -> Tensor[]");

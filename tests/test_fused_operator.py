@@ -7,7 +7,7 @@ from plans import assert_every_plan, every_plan, hostile
 from torch.nn import functional as F
 
 import approx_linear as al
-from approx_linear import reference
+from approx_linear import _C, reference
 from approx_linear.arithmetic import Operand, activation
 from approx_linear.functional import operators
 from approx_linear.functional.window import Window
@@ -65,6 +65,8 @@ class Layer:
         ("three_terms_mixed", 7, 1, torch.float32, "hardswish"),
         ("four_terms", 12, 12, torch.float16, "relu6"),
         ("two_terms", 12, 12, torch.float32, "gelu_tanh"),
+        ("three_terms_mixed", 12, 12, torch.bfloat16, "silu"),
+        ("four_terms", 24, 12, torch.float32, "none"),
         ("residual_signed", 8, 1, torch.float16, "none"),
     ],
 )
@@ -102,3 +104,21 @@ def test_weights_are_expanded_for_a_plan_that_reads_them():
     assert not torch.equal(layer(x, operators.Tail(), terms.zero_())[0][-3:], layer.expected)
     with pytest.raises(ValueError, match="fuse the model again"):
         layer(x, operators.Tail(), terms[:, 1:].contiguous())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [4, 140])
+def test_the_depthwise_form_covers_many_channels_and_rows(channels):
+    m, window = hostile("two_terms"), Window((2, 1), (1, 2), (2, 1), (2, 1), channels, True)
+    x, w = (
+        values(40, channels, 31, 30, device="cuda"),
+        values(channels, 1, 5, 2, device="cuda", seed=1),
+    )
+    a = al.Arithmetic(m, per_token=True)
+    first, second = (
+        Operand(t, f, *operators.scales(t, 1, f)) for t, f in zip((x, w), a.formats, strict=True)
+    )
+    expected = operators.contract(first, second, None, window, m, x.dtype)
+    arguments = (x, None, window, x.dtype, None, operators.Tail(), x.new_zeros(1))
+    assert torch.equal(operators.fused(operators.bind(first, second, m), *arguments)[0], expected)
+    assert "depthwise" in repr(_C.last_choice().plan)

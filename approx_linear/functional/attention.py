@@ -70,20 +70,21 @@ def attend(
     """
     query, key, value = _broadcast(query, key, value, attn_mask, enable_gqa)
     dtype, _ = output_dtype(query, key), output_dtype(query, value)
-    query = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    gain = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     masks = Masks(attn_mask, is_causal)
     if (
         not isinstance(qk, Site)
         and not isinstance(pv, Site)
         and (qk._has_hooks() or pv._has_hooks())
     ):
-        out, whole = _by_calls(qk, pv, query, key, value, masks, dropout_p, dtype)
+        out, whole = _by_calls(qk, pv, query * gain, key, value, masks, dropout_p, dtype)
         return out, whole.to(dtype) if need_weights else None
     first, second = (each if isinstance(each, Site) else each._site() for each in (qk, pv))
     operands = (first, second, query, key, value, masks)
     if not need_weights and dropout_p == 0 and fused_attention.suits(*operands):
-        return fused_attention.attend(*operands, dtype), None
+        return fused_attention.attend(*operands, gain, dtype), None
 
+    query = query * gain
     heads, shape = tuple(query.shape[:-2]), (*query.shape[:-1], value.shape[-1])
     query, key, value = (t.flatten(0, -3) if heads else t[None] for t in (query, key, value))
     if first.settings.arithmetic._formats is not None:

@@ -52,24 +52,34 @@ def suits(qk: Site, pv: Site, query: Tensor, key: Tensor, value: Tensor, masks: 
 
 
 def attend(
-    qk: Site, pv: Site, query: Tensor, key: Tensor, value: Tensor, masks: Masks, dtype: torch.dtype
+    qk: Site,
+    pv: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    gain: float,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The query is scaled already, and all have the same leading dimensions, but for the heads."""
+    """All three have the same leading dimensions, but for the heads. `gain` scales the query."""
     first, second = qk.settings.arithmetic, pv.settings.arithmetic
     assert first._formats is not None
     assert second._formats is not None
+    (q_format, k_format), (p_format, v_format) = first._formats, second._formats
     probabilities.check_formats(first._formats)
-    (q_scales, k_scales), p_format = qk.stored_scales(query, key), second._formats[0]
-    q, k = _tokens(query, first._formats[0], q_scales), _tokens(key, first._formats[1], k_scales)
     p_scales = v_scales = None
-    if second._formats[1].per == "tensor" or p_format._given is not None:
+    if v_format.per == "tensor" or p_format._given is not None:
         p_scales, v_scales = probabilities.find_scales(pv, value, value)
-    v = _tokens(value, second._formats[1], v_scales)
+    q_scales, k_scales = qk.stored_scales(query, key)
+    is_checked = probabilities.may_be_diffuse(pv, key.shape[-2], query, p_scales)
+    if is_checked or isinstance(gain, Tensor) or (q_format._follows_range and q_scales is None):
+        query, gain = query * gain, 1.0
+    q, k = _tokens(query, q_format, q_scales), _tokens(key, k_format, k_scales)
+    v = _tokens(value, v_format, v_scales)
 
-    if probabilities.may_be_diffuse(pv, key.shape[-2], query, p_scales):
+    if is_checked:
         last = Block(query.shape[-2] - 1, query.shape[-2], key.shape[-2])
-        rows = [o._replace(values=o.values.flatten(0, 1)) for o in (q, k)]
-        scores = Scores(qk, *map(_with_scales, rows), tuple(query.shape[:-2]), masks, dtype)
+        scores = Scores(qk, _as_rows(q), _as_rows(k), tuple(query.shape[:-2]), masks, dtype)
         probabilities.warn_if_diffuse(pv, scores.probabilities(last, 0), p_scales)
 
     mask = masks.mask
@@ -78,7 +88,7 @@ def attend(
         mask = _by_head(mask.expand(*query.shape[:-1], key.shape[-2]))
     p = (None if p_scales is None else p_scales[0], p_format)
     multipliers = (first._effective, second._effective)
-    out = operators.attention((q, k, v), p, mask, masks.is_causal, multipliers, dtype)
+    out = operators.attention((q, k, v), p, mask, masks.is_causal, gain, multipliers, dtype)
     return out if query.dim() == 4 else out.reshape(*query.shape[:-1], value.shape[-1])
 
 
@@ -104,7 +114,9 @@ def _tokens(values: Tensor, format: Format, scales: Scales | None) -> Operand:
     )
 
 
-def _with_scales(rows: Operand) -> Operand:
+def _as_rows(tokens: Operand) -> Operand:
+    """As `Scores` takes them."""
+    rows = tokens._replace(values=tokens.values.flatten(0, 1))
     assert rows.format is not None
     if rows.scale is not None:
         return rows

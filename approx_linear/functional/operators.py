@@ -121,15 +121,16 @@ def attention(
     probabilities: tuple[Tensor | None, Format],
     mask: Tensor | None,
     is_causal: bool,
+    gain: float,
     multipliers: tuple[Multiplier, Multiplier],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Of queries, keys and values. Whatever has no scale gets one for each token or row."""
+    """Of queries times `gain`, keys and values. What has no scale gets one for each row."""
     (q, k, v), (scale, format), device = tokens, probabilities, tokens[0].values.device
     asymmetric = [int(bool(each.format and each.format.asymmetric)) for each in tokens]
     operands = (*_unpack(q), *_unpack(k), *_unpack(v), asymmetric, scale, format.name)
     circuits = (*native(multipliers[0], device), *native(multipliers[1], device))
-    out: Tensor = _call(_attention, *operands, mask, is_causal, *circuits, dtype)
+    out: Tensor = _call(_attention, *operands, mask, is_causal, gain, *circuits, dtype)
     return out
 
 

@@ -29,7 +29,7 @@ struct Activation {
     if (kind == Kind::Clamp) return each([&](float x) { return clamp(x, numbers[0], numbers[1]); });
     if (kind == Kind::HardSwish)
       return each([](float x) { return x * clamp(x + 3, 0, 6) * (1 / 6.F); });
-    each([&](float x) { return x / (1 + power_of_two(x * polynomial(lesser(x * x, 32.F)))); });
+    each([&](float x) { return divide(x, 1 + power_of_two(x * polynomial(lesser(x * x, 32.F)))); });
   }
 
  private:
@@ -38,6 +38,20 @@ struct Activation {
     return fminf(fmaxf(x, low), high);
 #else
     return lesser(high, greater(low, x));
+#endif
+  }
+
+  // Correctly rounded, for a divisor from 1 to 2^61. A GPU's own division takes the same steps, but
+  // with a branch for other divisors, which keeps the divisions of a loop from overlapping.
+  AL_HOST_DEVICE static float divide(float x, float divisor) {
+#ifdef __CUDA_ARCH__
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(divisor));
+    reciprocal = fmaf(reciprocal, fmaf(-divisor, reciprocal, 1), reciprocal);
+    const float estimate = x * reciprocal;
+    return fmaf(fmaf(-divisor, estimate, x), reciprocal, estimate);
+#else
+    return x / divisor;
 #endif
   }
 

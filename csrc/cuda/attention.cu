@@ -118,18 +118,25 @@ class Attention {
   }
 
   __device__ __forceinline__ void run() {
+    // A short row of keys is over in a few microseconds, so these latencies must overlap.
+    for (int at = threadIdx.x * 128; at < grid_.layout.query_bytes(); at += kThreads * 128) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(reinterpret_cast<const char*>(queries_) + at));
+    }
     Cores::start(shared_address(shared_.barriers));
-    fill_tables();
     const int tiles = list_tiles();
     __syncthreads();
     Ring<Cores> ring(grid_, shared_, group_, tiles);
     const auto load_header = [&](int visit) {
-      const int tile = tiles == 0 ? 0 : shared_.tiles[visit % tiles] % kPartial;
+      const int tile =
+          tiles == 0
+              ? 0
+              : shared_.tiles[visit < tiles ? visit : min(visit - tiles, tiles - 1)] % kPartial;
       return __ldg(reinterpret_cast<const uint4*>(grid_.key_tile(group_, tile)) + threadIdx.x);
     };
     uint4 next_header = load_header(0);
 #pragma unroll
     for (int step = 0; step < 4; ++step) next_queries_[step] = load_queries(0, step);
+    fill_tables();
 
 #pragma unroll 1
     for (int visit = 0; visit < 2 * tiles; ++visit) {

@@ -24,6 +24,7 @@ struct Tokens {
   CodeFormat format;
   bool is_asymmetric;
   Scales scales;  // one, or none to fit a scale to each token
+  float gain;     // The values are multiplied by this, and rounded to their dtype again.
 };
 
 // Booleans where true means "attend", or floats that are added to the scores.

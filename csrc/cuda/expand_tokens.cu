@@ -28,6 +28,9 @@ __device__ __forceinline__ void load_features(const Tokens& tokens, int64_t at,
       const auto loaded = Vector<Value, 8>::load(static_cast<const Value*>(tokens.data) + at);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = static_cast<float>(loaded[i]);
+      if (tokens.gain == 1) return;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = static_cast<float>(Value(values[i] * tokens.gain));
     }
   });
 }

@@ -80,6 +80,8 @@ struct alignas(16) TileParams {
       const int64_t own = pair[run % 2].index, other = indices[4 * quartets[run / 2]];
       runs.starts[run] = (own | other) < 0 ? -1 : own + other;
     }
+    if (to.has_tail && first + 64 <= kColumns && indices[first + 63] >= 0)
+      runs.prefetch(to.tail, 32);
     // Calls visit(n, sum, row, column) for output n of the runs.
     const auto for_each = [&](bool has_zero_points, const auto& visit) {
 #pragma unroll

@@ -84,7 +84,8 @@ struct Runner {
                });
   }
 
-  void operator()(const DirectSettings& /*settings*/) const {
+  void operator()(const DirectSettings& s) const {
+    if (s.depthwise) return depthwise(problem, multiplier, *fusion.tail, device);
     if (spec().is_function()) return direct(functor_stage(), multiplier);
     direct_table(problem, table(), shape.has_int64_sums);
   }

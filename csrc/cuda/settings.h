@@ -23,8 +23,11 @@ struct ReduceSettings {
   bool shared_table = false;  // 16-bit table entries are copied to shared memory
 };
 
+constexpr int kDepthwiseTaps = 49;  // at most
+
 struct DirectSettings {
   static constexpr Kernel kKernel = Kernel::Direct;
+  bool depthwise = false;  // the form for a fused layer, with the groups as its channels
 };
 
 struct TiledSettings {

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "core/device.h"
-#include "core/tail.h"
 #include "cuda/settings.h"
 #include "cuda/stage.h"
+
+namespace approx {
+struct Tail;
+}
 
 namespace approx::cuda {
 
@@ -41,6 +44,10 @@ void ordered(const Problem& problem, const Multiplier& multiplier, const Ordered
 
 // For an 8-bit table. It sums the codes for zero points by itself.
 void direct_table(const Problem& problem, const TableData& table, bool has_int64_sums);
+
+// For one of at most four terms, and a plan that merges_groups.
+void depthwise(const Problem& problem, const Multiplier& multiplier, const Tail& tail,
+               const Device& device);
 
 // `table` is indexed [column's code][row's code]: a plane of 16-bit entries, or an 8-bit residual.
 void panel(const Stage& stage, const uint16_t* table, const PanelSettings& settings,

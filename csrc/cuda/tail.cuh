@@ -30,6 +30,17 @@ struct Runs {
     store<BFloat16>(out, values);
   }
 
+  // Brings the residual of the runs that start so many outputs later into the L1 cache.
+  __device__ __forceinline__ void prefetch(const Tail& tail, int ahead) const {
+    if (!tail.residual) return;
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      const char* at =
+          static_cast<const char*>(tail.residual) + (starts[r] + ahead) * size_of(tail.dtype);
+      if (starts[r] >= 0) asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+    }
+  }
+
   __device__ __forceinline__ void apply(const Tail& tail, const Quantiser& quantiser,
                                         float (&values)[kRuns * kRun]) const {
     if (tail.residual) {

@@ -43,7 +43,7 @@ Tensor aligned(const Tensor& tensor, const Tensor& input) {
   return torch::stable::copy_(copy, tensor);
 }
 
-cuda::Tokens tokens_of(const OperandArguments& operand, bool is_asymmetric) {
+cuda::Tokens tokens_of(const OperandArguments& operand, bool is_asymmetric, double gain = 1) {
   const Tensor& values = operand.values;
   return {.data = values.const_data_ptr(),
           .dtype = quantisable_dtype(values),
@@ -53,7 +53,8 @@ cuda::Tokens tokens_of(const OperandArguments& operand, bool is_asymmetric) {
           .features = static_cast<int>(values.size(3)),
           .format = format_of(operand.format),
           .is_asymmetric = is_asymmetric,
-          .scales = operand.scales(1, 1)};
+          .scales = operand.scales(1, 1),
+          .gain = static_cast<float>(gain)};
 }
 
 cuda::AttentionMask mask_of(const OptionalTensor& mask, const Tensor& q, const Tensor& k) {
@@ -88,7 +89,7 @@ Tensor attention(const Tensor& q, const OptionalTensor& q_scale, const OptionalT
                  const OptionalTensor& v_scale, const OptionalTensor& v_zero_point,
                  const std::string& v_format, const std::vector<int64_t>& asymmetric,
                  const OptionalTensor& p_scale, const std::string& p_format,
-                 const OptionalTensor& mask, bool is_causal, const Tensor& qk_data,
+                 const OptionalTensor& mask, bool is_causal, double q_gain, const Tensor& qk_data,
                  const std::string& qk_spec, const Tensor& pv_data, const std::string& pv_spec,
                  ScalarType dtype) {
   check_shapes(q, k, v);
@@ -102,7 +103,8 @@ Tensor attention(const Tensor& q, const OptionalTensor& q_scale, const OptionalT
   const OptionalTensor none;
   const AttentionProblem problem{
       .batch = static_cast<int>(q.size(0)),
-      .q = tokens_of({"the query", queries, q_scale, q_zero_point, q_format}, asymmetric[0] != 0),
+      .q = tokens_of({"the query", queries, q_scale, q_zero_point, q_format}, asymmetric[0] != 0,
+                     q_gain),
       .k = tokens_of({"the key", keys, k_scale, k_zero_point, k_format}, asymmetric[1] != 0),
       .v = tokens_of({"the value", values, v_scale, v_zero_point, v_format}, asymmetric[2] != 0),
       .mask = mask_of(mask, q, k),

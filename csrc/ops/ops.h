@@ -66,14 +66,15 @@ Tensor expand_weight(const Tensor& x, const OptionalTensor& x_scale,
 
 // Attention of q[B, H, L, E] to k[B, G, S, E] and v[B, G, S, V], on a GPU's tensor cores; see
 // cuda/attention.h. An operand without a scale gets one for each token, with a zero point if its
-// entry of `asymmetric` is not 0. The mask is [B, H, L, S], and the output's memory [B, L, H, V].
+// entry of `asymmetric` is not 0. The query is first multiplied by `q_gain`. The mask is [B, H, L,
+// S], and the output's memory [B, L, H, V].
 Tensor attention(const Tensor& q, const OptionalTensor& q_scale, const OptionalTensor& q_zero_point,
                  const std::string& q_format, const Tensor& k, const OptionalTensor& k_scale,
                  const OptionalTensor& k_zero_point, const std::string& k_format, const Tensor& v,
                  const OptionalTensor& v_scale, const OptionalTensor& v_zero_point,
                  const std::string& v_format, const std::vector<int64_t>& asymmetric,
                  const OptionalTensor& p_scale, const std::string& p_format,
-                 const OptionalTensor& mask, bool is_causal, const Tensor& qk_data,
+                 const OptionalTensor& mask, bool is_causal, double q_gain, const Tensor& qk_data,
                  const std::string& qk_spec, const Tensor& pv_data, const std::string& pv_spec,
                  ScalarType dtype);
 

@@ -1,6 +1,7 @@
 #include "ops/run.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/scratch.h"
 
@@ -67,6 +68,12 @@ class Operand {
   bool in_place_;
 };
 
+// Of a depthwise convolution, whose scales do not differ by group.
+Source with_merged_groups(Source source) {
+  source.channel = std::exchange(source.group, Axis{});
+  return source;
+}
+
 // An epilogue of the same size whose outputs all fall on one float.
 Epilogue into_one(float* out, const Epilogue& like) {
   Epilogue epilogue{.out = out, .dtype = Dtype::Float32, .rows = {}, .columns = {}};
@@ -75,10 +82,10 @@ Epilogue into_one(float* out, const Epilogue& like) {
   return epilogue;
 }
 
-// Only whole vectors of four columns can take a tail inside a kernel.
+// Only whole vectors of four output channels can take a tail inside a kernel.
 Shape fused_shape(const Contraction& product, int expanded_tile) {
   Shape shape = product.shape();
-  shape.has_tail = shape.columns % 4 == 0;
+  shape.has_tail = shape.groups * shape.columns % 4 == 0;
   shape.expanded_tile = expanded_tile;
   return shape;
 }
@@ -93,7 +100,8 @@ class Slice {
       : product_(p),
         shape_(shape),
         choice_(choose(shape_, p.multiplier.spec, backend.device(), kernel)),
-        x_(p.x, p.padded_height(), p.padded_width(), p.code_bytes(), plan().alignment,
+        x_(plan().merges_groups ? with_merged_groups(p.x) : p.x, p.padded_height(),
+           p.padded_width(), p.code_bytes(), plan().merges_groups ? 4 : plan().alignment,
            plan().x_block),
         w_(p.w, p.w.y.size, p.w.x.size, p.code_bytes(), plan().alignment, plan().w_block) {}
 

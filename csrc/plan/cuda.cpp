@@ -21,6 +21,7 @@ class Planner {
     if (spec_.is_float()) return std::move(plans_);
     if (device_.shared_bytes >= table_bytes(2) + 1024) add_reduce(true);
     add(DirectSettings{}, 1).x_block = 1;
+    add_depthwise();
     if (device_.capability < 80) return std::move(plans_);  // It has no asynchronous copies.
     for (const bool swapped : {false, true}) {
       if (swapped && !shape_.can_swap) break;
@@ -66,6 +67,17 @@ class Planner {
     int warps = 1;
     while (warps < 8 && vectors >= int64_t{256} * warps && outputs * warps * 2 <= room) warps *= 2;
     add(ReduceSettings{warps, shared_table}, vector_codes);
+  }
+
+  void add_depthwise() {
+    const FactorSpec& factors = spec_.table.factors;
+    if (!shape_.has_tail || shape_.channels != 1 || shape_.columns != 1 ||
+        shape_.taps > kDepthwiseTaps || shape_.has_int64_sums || shape_.is_narrowed ||
+        !factors.exists() || factors.terms > 4) {
+      return;
+    }
+    Plan& plan = add(DirectSettings{.depthwise = true}, 1);
+    plan.merges_groups = plan.applies_tail = true;
   }
 
   // The expanded terms of one tile of columns may take half of the scratch memory.

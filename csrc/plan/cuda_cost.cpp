@@ -75,7 +75,8 @@ double CostModel::seconds(const DirectSettings& s) const {
   const double work =
       per_processor(outputs) * (real(shape_.depth()) * kDirectProduct + kDirectOutput);
   // One thread walks all of K, and waits for two loads at each k.
-  const double main = std::max(work, real(shape_.depth()) * 400) + layout(false);
+  const double main =
+      std::max(s.depthwise ? work / 3 : work, real(shape_.depth()) * 400) + layout(false);
   return total_seconds(main, {shape_, spec_, s}, 1, false);
 }
 

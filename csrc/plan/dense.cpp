@@ -69,7 +69,7 @@ std::optional<Plan> dense_plan(const Shape& shape, const Spec& spec, const Devic
               .alignment = dense_unit(spec),
               .scratch_bytes = scratch.bytes,
               .seconds = clocks / kClockHz,
-              .applies_tail = shape.has_tail && !spec.is_float()};
+              .applies_tail = shape.has_tail && shape.columns % 4 == 0 && !spec.is_float()};
 }
 
 }  // namespace approx

@@ -33,7 +33,7 @@ std::string words(const cuda::ReduceSettings& s) {
   return flag("shared_table", s.shared_table) + number("warps_per_output", s.warps_per_output);
 }
 
-std::string words(const cuda::DirectSettings& /*settings*/) { return ""; }
+std::string words(const cuda::DirectSettings& s) { return flag("depthwise", s.depthwise); }
 
 std::string words(const cuda::TiledSettings& s) { return number("tile_size", s.tile_size); }
 

@@ -20,6 +20,7 @@ struct Plan {
   int x_block = 0, w_block = 0;  // the Codes::block wanted; 0 for channels last
   int64_t scratch_bytes = 0;     // beside the codes
   double seconds = 0;            // a rough prediction
+  bool merges_groups = false;    // the codes of x lie as one group, whose channels are the groups
   bool applies_tail = false;     // itself, so that a fused layer needs no further pass
 
   Kernel kernel() const;
