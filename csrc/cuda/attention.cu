@@ -3,7 +3,8 @@
 // A probability's code depends on its row's maximum and sum, and a circuit's product cannot be
 // rescaled afterwards as flash attention's can. So a block walks its keys twice. The first walk
 // finds those statistics. The second computes the scores again, quantises the probabilities, and
-// looks their terms up straight into the fragments of the second GEMM.
+// looks their terms up straight into the fragments of the second GEMM. The last tile of the first
+// walk is also the first of the second.
 #include <cfloat>
 
 #include "cuda/attention.cuh"
@@ -80,10 +81,10 @@ class Ring {
  private:
   __device__ __forceinline__ void fetch(uint32_t slot) {
     const AttentionLayout& layout = grid_.layout;
-    const bool is_second = visit_ >= tiles_;
+    const bool is_second = visit_ >= tiles_ - 1;
     const char* source = nullptr;
-    if (visit_ < 2 * tiles_) {
-      const int tile = shared_.tiles[is_second ? visit_ - tiles_ : visit_] % kPartial;
+    if (visit_ < 2 * tiles_ - 1) {
+      const int tile = shared_.tiles[visit_ < tiles_ ? visit_ : visit_ - tiles_] % kPartial;
       const int stage =
           stage_ + (stage_ < layout.qk_stages() ? 0 : blockIdx.y * layout.pv_stages());
       source = keys_ + tile * layout.key_bytes() + (sizeof(TileHeader) + stage * kStageBytes);
@@ -139,7 +140,7 @@ class Attention {
     fill_tables();
 
 #pragma unroll 1
-    for (int visit = 0; visit < 2 * tiles; ++visit) {
+    for (int visit = 0; visit < 2 * tiles - 1; ++visit) {
       // The barriers of the first GEMM make the header visible.
       TileHeader& header = shared_.headers[visit % 2];
       reinterpret_cast<uint4*>(&header)[threadIdx.x] = next_header;
@@ -148,12 +149,9 @@ class Attention {
       find_scores(ring, header, scores);
       const int tile = shared_.tiles[visit < tiles ? visit : visit - tiles];
       if (tile >= kPartial) apply_masks((tile - kPartial) * kTokens, scores);
-      if (visit < tiles) {
-        add_statistics(header, scores);
-        if (visit == tiles - 1) fit_scales();
-      } else {
-        add_values(ring, header, scores);
-      }
+      if (visit < tiles) add_statistics(header, scores);
+      if (visit == tiles - 1) fit_scales();
+      if (visit >= tiles - 1) add_values(ring, header, scores);
     }
     store();
   }
