@@ -430,6 +430,49 @@ def test_format_2_still_loads():
     torch.testing.assert_close(model(ids()), expected)
 
 
+def test_a_weights_data_is_the_weight_when_compiled():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(8, 6, bias=False)
+
+        def forward(self, x):
+            return x @ self.fc.weight.data.T
+
+    x = torch.randn(5, 8)
+    model = al.convert(Model(), "drum:k=3", example=x)
+    assert torch.equal(compiled(model)(x), model.fc(x))
+
+
+class PassThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_weight_is_followed_through_a_function_that_returns_it(mode, is_view):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(8, 6, bias=False)
+
+        def forward(self, x):
+            if is_view:
+                return x @ PassThrough.apply(self.fc.weight.T)
+            return F.linear(x, 1 * PassThrough.apply(self.fc.weight))
+
+    x = torch.randn(5, 8)
+    model = al.convert(Model(), "drum:k=3", example=x)
+    with mode():
+        assert torch.equal(model(x), model.fc(x))
+
+
 def test_calibration_sees_into_compiled_parts():
     model = al.convert(nn.Sequential(Twice()), {}, attention=FIRST)
     model[0].compile(backend="eager")

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zipfile
 
 import numpy as np
 import pytest
@@ -159,6 +160,36 @@ def test_the_model_is_left_as_found(study, failure, device):
     assert all(module.training for module in model.modules())
     assert model[0].frozen
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["in place", "data", "and back"])
+def test_weights_that_evaluate_changes_are_seen(how):
+    def evaluate(model):
+        weight = model[3].weight.data if how == "data" else model[3].weight
+        weight.mul_(2)
+        score = model(inputs()).abs().sum().item()
+        if how == "and back":
+            weight.div_(2)
+        return score
+
+    with torch.no_grad():
+        expected = [evaluate(al.convert(network(), name).eval()) for name in NAMES]
+    rows = al.sweep(network(), NAMES, evaluate, store=False).rows
+    assert [row.score for row in rows[-len(NAMES) :]] == expected
+    if how == "data":
+        with pytest.raises(ValueError, match="pass fuse=False"):
+            al.sweep(network(), NAMES, evaluate, store=False, fuse=True)
+    else:
+        fused = al.sweep(network(), NAMES, evaluate, store=False, fuse=True).rows
+        assert [row.score for row in fused[-len(NAMES) :]] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_library_is_not_opened_again_for_each_table(tmp_path, monkeypatch):
+    np.savez(tmp_path / "l.npz", **{f"a{i}": np.outer(range(4), range(4)) for i in range(20)})
+    opened, real = [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda *a: opened.append(a) or real(*a))
+    assert [c.multiplier.name for c in gather(tmp_path / "l.npz")] == [f"a{i}" for i in range(20)]
+    assert 0 < len(opened) < 5
 
 
 def test_a_folder_gives_its_files_with_their_costs_and_errors(tmp_path):

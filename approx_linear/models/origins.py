@@ -55,9 +55,12 @@ class Origin(NamedTuple):
 class Origins:
     def __init__(self) -> None:
         self._tags: Tags[Origin] = Tags()
+        self._parameters: dict[int, list[Tensor]] = {}
+        """By their storage. It stays empty under Dynamo, which traces every step."""
 
     def of(self, tensor: Tensor) -> Origin | None:
-        return self._tags.get(tensor)
+        origin = self._tags.get(tensor)
+        return self._of_detached(tensor) if origin is None and self._parameters else origin
 
     def add(self, module: nn.Module) -> None:
         """Notes the tensors that the module and those below it hold at this moment."""
@@ -68,6 +71,8 @@ class Origins:
                 others = () if known is None else known.sources
                 if not any(other.owner is owner for other in others):
                     self._tags.set(tensor, Origin((*others, source), source.experts > 0))
+                if known is None and is_parameter and (storage := _storage(tensor)):
+                    self._parameters.setdefault(storage, []).append(tensor)
         for value in _attributes(module):
             if isinstance(value, Tensor) and self._tags.get(value) is None:
                 self._tags.set(value, Origin())
@@ -80,7 +85,7 @@ class Origins:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        found = [self._tags.get(tensor) for tensor in inputs]
+        found = [self.of(tensor) for tensor in inputs]
         origins = [origin for origin in found if origin is not None]
         if inputs and not origins:
             return
@@ -99,6 +104,26 @@ class Origins:
                 for written in (output, output._base):
                     if written is not None and not isinstance(written, nn.Parameter):
                         self._tags.set(written, None)
+
+    def _of_detached(self, tensor: Tensor) -> Origin | None:
+        """Under no_grad, an autograd.Function that returns its argument detaches it unseen."""
+        for parameter in self._parameters.get(_storage(tensor), ()):
+            origin, offset = self._tags.get(parameter), tensor.storage_offset()
+            start = parameter.storage_offset()
+            if origin and tensor._base is None and start <= offset < start + parameter.numel():
+                is_whole = (tensor.shape, tensor.stride()) == (parameter.shape, parameter.stride())
+                return origin if is_whole else Origin(origin.sources)
+        return None
+
+
+def _storage(tensor: Tensor) -> int:
+    """0 where it has none to tell it by."""
+    if torch.compiler.is_dynamo_compiling():
+        return 0
+    try:
+        return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
 
 
 def _attributes(module: nn.Module) -> Iterable[object]:

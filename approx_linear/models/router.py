@@ -205,12 +205,13 @@ def _warn(text: str) -> bool:
 
 @run_while_tracing
 def _show_hidden_calls() -> bool:
-    """Makes Dynamo show a mode what eager mode does: grouped products and, in 2.11, `.T`."""
+    """Makes Dynamo show a mode what eager mode does: grouped products, `.data` and `.T`."""
     from torch._dynamo.variables import tensor
     from torch._dynamo.variables.torch import get_overridable_functions
 
-    get_overridable_functions().add(torch._grouped_mm)
-    if not hasattr(tensor, "_VIEW_ATTR_TO_ATEN_OP"):
+    data = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+    get_overridable_functions().update((torch._grouped_mm, data))
+    if not hasattr(tensor, "_VIEW_ATTR_TO_ATEN_OP"):  # 2.11 lacks it, and 2.14 has it.
         for name, operator in {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}.items():
             setattr(tensor.TensorVariable, f"method_attr_{name}", partialmethod(_view, operator))
     return True

@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from approx_linear.formats.limits import TABLE
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, Mantissas, NamedCircuit, State, TruthTable
 from approx_linear.formats.sources import Source, read_circuit
-from approx_linear.formats.tables import approxtrain, reading
+from approx_linear.formats.tables import approxtrain, arrays, numpy_file, reading
 from approx_linear.formats.wiring import Encoding, Reverse, Wiring
 from approx_linear.multipliers import compiled
 from approx_linear.multipliers.base import Multiplier
@@ -102,6 +103,20 @@ def load_current(path: str | os.PathLike[str]) -> Multiplier:
     """
     found = read_circuit(Path(path), Hints(), Options())
     return _from_circuit(found) if isinstance(found, NamedCircuit) else _from_cache(found)
+
+
+def library(file: Path) -> dict[str, Callable[[bool | Signs | None], Multiplier]]:
+    """For each array of an .npz, `load` with that key, given `signed`. The file is opened once."""
+    named = numpy_file.read_npz(arrays.open_zip(TABLE.read(file, "this")))
+
+    def load_one(key: str, signed: bool | Signs | None) -> Multiplier:
+        hints = Hints.checked(signed, None, None)
+        with _naming(file):
+            grid = arrays.read(arrays.only(named, key), key)
+            assert not isinstance(grid, State)
+            return _from_record(grid.table(hints, str(file))).replace(name=key)
+
+    return {key: partial(load_one, key) for key in named}
 
 
 def _from_cache(file: Path) -> Multiplier:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,11 @@ from approx_linear.arithmetic import AccumulatorLike, Arithmetic, ArithmeticLike
 from approx_linear.arithmetic.adder import accumulator_of
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
+from approx_linear.formats.codes import Signs
 from approx_linear.formats.hdl.design import is_design, parts_of_others
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS
+from approx_linear.multipliers.loading import library
 from approx_linear.study.energy import has_builtin_name
 from approx_linear.study.ranges import (
     ALL_BUILTINS,
@@ -29,6 +30,7 @@ from approx_linear.study.ranges import (
 )
 
 Multipliers: TypeAlias = ArithmeticLike | Iterable[ArithmeticLike] | Mapping[str, ArithmeticLike]
+Loader: TypeAlias = Callable[[bool | Signs | None], Multiplier]
 Sheet: TypeAlias = list[costs.Row]
 """The rows of a folder's cost sheets."""
 
@@ -214,23 +216,21 @@ def _is_passed_over(file: Path) -> bool:
 
 def _file(file: Path, sheet: Sheet) -> Iterator[Candidate]:
     """An .npz that is not one multiplier may be a library, with one in each of its arrays."""
-    whole = _attempt(file.name, partial(_load, file, None, sheet))
-    keys = _array_names(file) if whole.error else []
-    parts = [_attempt(key, partial(_load, file, key, sheet)) for key in keys]
+    read = partial(_load, lambda signed: load(file, signed=signed), sheet, file.stem, file.name)
+    whole = _attempt(file.name, read)
+    arrays = _library(file) if whole.error else {}
+    parts = [_attempt(key, partial(_load, each, sheet, key)) for key, each in arrays.items()]
     yield from parts if any(part.multiplier for part in parts) else [whole]
 
 
-def _array_names(file: Path) -> list[str]:
-    if file.suffix.lower() != ".npz" or not file.is_file():
-        return []
+def _library(file: Path) -> Mapping[str, Loader]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            return [name.removesuffix(".npy") for name in archive.namelist()]
-    except (OSError, zipfile.BadZipFile):
-        return []
+        return library(file) if file.suffix.lower() == ".npz" else {}
+    except (OSError, ValueError):  # The file's own row says why.
+        return {}
 
 
-def _load(file: Path, key: str | None, sheet: Sheet) -> Multiplier:
-    row = costs.row_of(sheet, key) if key else costs.row_of(sheet, file.stem, file.name)
-    m = load(file, key=key, signed=costs.signed_in(row), name=key)
+def _load(loader: Loader, sheet: Sheet, *names: str) -> Multiplier:
+    row = costs.row_of(sheet, *names)
+    m = loader(costs.signed_in(row))
     return m.replace(name=None, **costs.costs_in(row or costs.row_of(sheet, m.name), m.name))

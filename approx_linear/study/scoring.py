@@ -152,8 +152,15 @@ class Scorer:
         return scores
 
     def _score(self, trial: Trial) -> float:
+        score, has_missed = self._stage.run(arithmetics_of(trial), self._evaluate)
+        if has_missed and self._settings.fuse:
+            raise ValueError(
+                "evaluate writes to a weight's .data, which a fused model misses; pass fuse=False"
+            )
+        return self._stage.run(arithmetics_of(trial), self._evaluate)[0] if has_missed else score
+
+    def _evaluate(self) -> float:
         """Every trial draws the same random numbers, whichever came before it."""
-        self._stage.put(arithmetics_of(trial))
         model = self._stage.model
         device = device_of(model)
         gpus = [device.index] if device is not None and device.type == "cuda" else []

@@ -17,6 +17,7 @@ from approx_linear.models.conversion import convert
 from approx_linear.models.sites import product_names, products
 from approx_linear.models.snapshot import Snapshot
 from approx_linear.nn import ApproxModule
+from approx_linear.nn.frozen import is_stale
 from approx_linear.nn.state import LayerState
 from approx_linear.study.keys import model_key
 
@@ -62,6 +63,7 @@ class Stage:
         self._in_float = dict.fromkeys(products(model).keys() & self.names)
         self._switches: dict[str, _Switch] = {}
         self._imprint: _Imprint | None = None
+        self._freezes, self._has_same_parameters = True, False
 
     def key(self) -> str:
         """One arithmetic everywhere hides those that the model came with, and keeps all else."""
@@ -70,11 +72,12 @@ class Stage:
 
     def put(self, arithmetics: Mapping[str, Arithmetic]) -> None:
         """The products that are not named run in float."""
+        has_same_parameters, self._has_same_parameters = self._has_same_parameters, False
         if (
             self._imprint is not None
             and arithmetics.keys() == self._switches.keys()
             and self._imprint.is_current()
-            and self._snapshot.has_same_parameters()
+            and has_same_parameters
         ):
             for name, arithmetic in arithmetics.items():
                 self._switches[name].to(arithmetic)
@@ -88,9 +91,22 @@ class Stage:
                 module.require_forward_param_sync = False
         layers = products(self.model)
         for layer in layers.values():
-            layer.freeze()
+            (layer.freeze if self._freezes else layer.unfreeze)()
         self._switches = {name: _Switch(layers[name], a) for name, a in arithmetics.items()}
         self._imprint = _Imprint(self.model)
+
+    def run(self, arithmetics: Mapping[str, Arithmetic], work: Callable[[], T]) -> tuple[T, bool]:
+        """What `work` gives under these, and whether a frozen layer missed a write to its weight.
+
+        After such a miss, no trial is frozen.
+        """
+        self.put(arithmetics)
+        result = work()
+        self._has_same_parameters = self._snapshot.has_same_parameters()
+        layers = () if self._has_same_parameters else products(self.model).values()
+        has_missed = any(map(_missed_a_write, layers))
+        self._freezes &= not has_missed
+        return result, has_missed
 
     def _convert(self, arithmetics: Mapping[str, Arithmetic]) -> None:
         def run() -> None:
@@ -104,6 +120,17 @@ class Stage:
 
         self._switches, self._imprint = {}, None
         uninterrupted(run)
+
+
+def _missed_a_write(layer: ApproxModule) -> bool:
+    """A frozen layer sees no write through `.data`, which shows only in the weight's values."""
+    old = layer._approx.weight_codes
+    if old is None or is_stale(old):
+        return False
+    layer.freeze()
+    new = layer._approx.weight_codes or old
+    pairs = (new.codes, old.codes), (new.scales[0], old.scales[0])
+    return not all(torch.equal(now.to(before.device), before) for now, before in pairs)
 
 
 class _Switch:

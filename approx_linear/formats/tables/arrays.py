@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,6 +38,11 @@ def read(arrays: Arrays, key: str | None) -> State | Grid:
     if any(slope.shape != values.shape for slope in slopes):
         raise ValueError(f"{' and '.join(pair)} must have the shape of the table, {values.shape}")
     return Grid(values, gradients=(slopes[0], slopes[1]) if slopes else None)
+
+
+def only(arrays: Arrays, key: str) -> Arrays:
+    """What `read` needs of them for this key."""
+    return {name: arrays[name] for name in chain([key], *_GRADIENT_NAMES) if name in arrays}
 
 
 def from_tensor(tensor: Tensor, name: str) -> NDArray[Any]:
