@@ -30,9 +30,9 @@ def advice(message):
     return {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
 
 
-def load_as_advised(source, **given):
+def load_as_advised(source, raises=ValueError, **given):
     """The multiplier, and the arguments that the error for `given` alone named."""
-    with pytest.raises(ValueError, match="pass |as in ") as caught:
+    with pytest.raises(raises, match="pass |as in ") as caught:
         al.load(source, **given)
     arguments = advice(caught.value)
     return al.load(source, **given, **arguments), arguments

@@ -171,6 +171,28 @@ def test_a_helper_is_not_taken_for_the_multiplier(tmp_path):
         assert al.load(helper + own) == al.multiplier("exact_int8")
 
 
+@pytest.mark.parametrize(
+    ("product", "caller", "winner"),
+    [
+        ("a * b", "int outer(int8_t x, int8_t w) { return mul(x & ~3, w); }", "outer"),
+        ("a ^ b", "int outer(int8_t x, int8_t w) { return mul(x & ~3, 0) * w; }", "outer"),
+        ("(a & ~3) * b", "int outer(int8_t x, int8_t w) { return mul(x, w | 1); }", "mul"),
+        ("(a & ~3) * b", "int mac(int s, int8_t x, int8_t w) { return s + mul(x, w); }", "mul"),
+        ("a * b", "int error(int8_t x, int8_t w) { return mul(x, w) - x * w; }", "mul"),
+    ],
+)
+def test_a_static_function_gives_way_only_if_it_approximates_nothing(
+    product, caller, winner, tmp_path, recwarn
+):
+    file = tmp_path / "mul.c"
+    file.write_text(f"static int mul(int8_t a, int8_t b) {{ return {product}; }}\n{caller}")
+    m = al.load(file)
+    assert ["taken to be mul" in str(each.message) for each in recwarn] == [True] * (
+        winner == "mul"
+    )
+    assert (m.name, m) == (winner, al.load(file, function=winner))
+
+
 def test_further_arguments_may_stand_anywhere():
     source = "int f(int k, int8_t x, int8_t w) { return (x >> k << k) * w; }"
     assert al.load(source, parameters={"k": 2}) == lopsided()

@@ -87,7 +87,9 @@ REVERSE = """static unsigned flip(unsigned v, int n) {
     ids=["shift", "sign and magnitude", "reverse"],
 )
 def test_the_error_names_the_reading_of_a_c_model(source, arguments, function, bits):
-    m, advised = load_as_advised(f"#define N {bits}\n{source}", bits=bits, function="f")
+    # Reversed bits leave a product near, so that reading only warns, which is an error here.
+    raises = UserWarning if "reverse" in arguments else ValueError
+    m, advised = load_as_advised(f"#define N {bits}\n{source}", raises, bits=bits, function="f")
     assert advised.items() >= arguments.items()
     check(m, function or saturated(bits))
 
@@ -95,10 +97,10 @@ def test_the_error_names_the_reading_of_a_c_model(source, arguments, function, b
 @needs_yosys
 def test_a_lost_carry_is_pointed_out_though_the_rest_is_near():
     source = design("assign {c, p} = x * w;", "input [3:0] x, w, output [6:0] p, output c")
-    assert load_as_advised(source) == (
-        al.multiplier("exact_uint4"),
-        {"ports": ("x", "w", "{c, p}")},
-    )
+    with pytest.warns(UserWarning, match="far from the exact product") as caught:
+        assert al.load(source)(15, 15) == 225 - 128
+    assert advice(caught[0].message) == {"ports": ("x", "w", "{c, p}")}
+    assert al.load(source, **advice(caught[0].message)) == al.multiplier("exact_uint4")
 
 
 def test_a_circuit_that_is_still_far_gives_a_warning():

@@ -108,6 +108,19 @@ def test_costs_of_two_technologies_never_mix_in_silence():
         sweep([masking(0, power_mw=0.4), mine])
 
 
+def test_an_adder_of_another_technology_is_pointed_out():
+    exact = masking(0).replace(power_mw=0.4, technology="PDK 45")
+    source = "// PDK180_PWR = 0.5 mW\nint add(uint8_t a, uint8_t b) { return a + b; }"
+    adder = al.load_adder(source)
+    assert pickle.loads(pickle.dumps(adder.swapped())).technology == "PDK180"
+    assert al.load_adder(source, power_mw=0.1).technology is None
+    with pytest.warns(UserWarning, match="PDK 45 for mask0; PDK180 for add"):
+        sweep(al.Arithmetic(exact, accumulator=adder))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sweep(al.Arithmetic(exact, accumulator="wrap:bits=30,power_mw=0.1,technology=PDK45"))
+
+
 def test_a_technology_stays_with_its_costs(tmp_path):
     m = al.multiplier(ROUGH).replace(power_mw=0.1, technology="PDK45")
     m.save(tmp_path / "m.npz")

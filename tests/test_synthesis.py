@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import approx_linear as al
+from approx_linear.formats.cells import liberty as liberty_files
 from approx_linear.formats.cells.logic import truth_table
 from approx_linear.formats.codes import edge_case_codes
 from approx_linear.multipliers.state import from_state, to_state
@@ -50,6 +51,10 @@ library ("tiny") {
   cell (flop) { area : 1; ff (IQ, IQN) { next_state : "D"; }
     pin (D) { direction : input; } pin (Q) { direction : output; function : "IQ"; } }
 }
+"""
+NAND_ONLY = """library (one) { cell (nand2) {
+  pin (A) { direction : input; } pin (B) { direction : input; }
+  pin (Y) { direction : output; function : "!(A B)"; } } }
 """
 
 
@@ -118,6 +123,28 @@ def test_a_bad_library_is_named(tiny, text, message):
     tiny.write_text(text)
     with pytest.raises(ValueError, match=message):
         al.synthesize("exact_uint2", tiny)
+
+
+def test_a_library_is_bounded_packed_or_not(tiny, monkeypatch):
+    monkeypatch.setattr(liberty_files, "LIBERTY", liberty_files.LIBERTY._replace(mib=1))
+    padded = LIBRARY.encode() + b" " * (9 << 20)
+    for data, message in [
+        (padded, "takes 9,43.* the limit is 1 MiB"),
+        (gzip.compress(padded), "unpacked start of .* takes 1,048,577 bytes"),
+        (gzip.compress(LIBRARY.encode())[:-20], "damaged gzip"),
+    ]:
+        tiny.write_bytes(data)
+        with pytest.raises(ValueError, match=message):
+            al.synthesize("exact_uint2", tiny)
+
+
+def test_a_netlist_finds_its_cells_in_a_packed_library(tmp_path):
+    (tmp_path / "tiny.lib.gz").write_bytes(gzip.compress(NAND_ONLY.encode()))
+    (tmp_path / "m.v").write_text(
+        "module m(input [1:0] x, w, output [3:0] p); wire n; nand2 u(.A(x[0]), .B(w[0]), .Y(n));"
+        "assign p = x * w & 14 | {3'b0, ~n}; endmodule"
+    )
+    assert al.load(tmp_path / "m.v") == al.multiplier("exact_uint2")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from hdl import design, needs_slang, needs_yosys
 
 import approx_linear as al
@@ -144,7 +145,6 @@ def test_ports_choose_the_operands_and_the_product():
         ("reg [7:0] r; always @* if (x[0]) r = x * w; assign p = r;", "latch"),
         ("assign p = x * w; assign p[0] = 1;", "several drivers"),
         ("wire a, b; assign p = x * w + (a ^ b);", "nothing drives the wire [ab]"),
-        ("assign p = x * w + x / w;", "inputs \\d+ and 0: .*division by zero"),
         ("helper u(x, w, p);", "No file nearby defines helper"),
         ("assign p = x * w + c;", "depends on the input c"),
         ("assign p[7:1] = x * w >> 1;", "undefined"),
@@ -236,3 +236,16 @@ def test_behavioural_arithmetic_on_integers():
             ratio = int(x / w) - (x - int(x / w) * w) if w else 0
             small = ratio + int(2 ** (w - 12)) - (x & 3) ** 2 + int((x - w) / 4)
             assert m(x, w) == x * w + small
+
+
+@pytest.mark.parametrize(
+    ("term", "function"),
+    [
+        ("x % w", lambda x, w: torch.where(w == 0, x, x % w.clamp(min=1))),
+        ("(x / w & 3)", lambda x, w: torch.where(w == 0, 3, x // w.clamp(min=1) & 3)),
+    ],
+)
+def test_a_division_by_zero_gives_what_synthesis_would_and_a_warning(term, function):
+    with pytest.warns(UserWarning, match=r"inputs \d+ and 0: .*division by zero"):
+        m = al.load(design(f"assign p = x * w + {term};", "input [3:0] x, w, output [7:0] p"))
+    assert m == al.Multiplier.from_function(lambda x, w: x * w + function(x, w), 4, False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -11,10 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.arithmetic.format import check_pickle_version
 from approx_linear.multipliers import Multiplier
-from approx_linear.multipliers.base import check_cost
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.compiled import Compiled, load_ordered_kernels
-from approx_linear.multipliers.parts import COSTS
+from approx_linear.multipliers.parts import COSTS, check_cost
 
 Self = TypeVar("Self", bound="Accumulator")
 
@@ -32,7 +32,8 @@ FAMILIES = {
 KINDS = ("exact", "wrap", "saturate", "loa", "table", "compiled", "float")
 _ROUNDINGS = ("nearest", "zero", "down")
 
-_COMMON = ("chunk", "tree", "order", *COSTS)
+_OF_COSTS = (*COSTS, "technology")
+_COMMON = ("chunk", "tree", "order", *_OF_COSTS)
 _FORMATS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 23), "e5m2": (5, 2)}
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "float8_e5m2": "e5m2"}
 _CHOICES = {"rounding": _ROUNDINGS, "order": ("channels_first", "channels_last")}
@@ -57,6 +58,7 @@ class Accumulator:
     - `tree`: so many products, a power of two, are first added in adjacent pairs.
     - `order`: "channels_last" takes a convolution's products by kernel row, column, then channel.
     - `power_mw`, `area_um2`, `delay_ns`: the costs of its adder, which no comparison looks at.
+    - `technology`: the process and flow that they are for, as for a multiplier.
     """
 
     _PARAMETERS: ClassVar[Mapping[str, tuple[str, ...]]] = FAMILIES
@@ -73,6 +75,7 @@ class Accumulator:
     power_mw: float | None = None
     area_um2: float | None = None
     delay_ns: float | None = None
+    technology: str | None = None
 
     _stated: dict[str, Any]
     """The parameters that are not at their defaults."""
@@ -195,7 +198,7 @@ class Accumulator:
         return None
 
     def _spell(self, name: str, with_costs: bool = True) -> str:
-        stated = {k: v for k, v in self._stated.items() if with_costs or k not in COSTS}
+        stated = {k: v for k, v in self._stated.items() if with_costs or k not in _OF_COSTS}
         for format, widths in _FORMATS.items():
             if widths == (self.exponent, self.mantissa):
                 del stated["exponent"], stated["mantissa"]
@@ -262,6 +265,10 @@ def parse_parameters(text: str, whole: str) -> dict[str, Any]:
 def _checked(key: str, value: Any) -> Any:
     if key in COSTS:
         return check_cost(key, value)
+    if key == "technology":
+        if not isinstance(value, str) or not re.fullmatch(r"\w[\w .+/-]*", value):
+            raise ValueError(f"technology is {value!r}; pass plain words, such as 'PDK45'")
+        return value
     if key in _RANGES:
         least, most = _RANGES[key]
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):

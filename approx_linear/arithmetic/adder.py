@@ -30,6 +30,7 @@ from approx_linear.multipliers.circuit_state import read_circuit, write_circuit
 from approx_linear.multipliers.headers import read_header, write_header
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.operands import as_operands, check_codes
+from approx_linear.multipliers.parts import COSTS
 from approx_linear.multipliers.table import Table
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT
 
@@ -168,7 +169,7 @@ def load_adder(
     the carry, or if `signed` the sign. Those two are inferred where they are left out, and the
     costs are read from comments.
 
-    `chunk`, `tree`, `order`, `power_mw`, `area_um2` and `delay_ns` are those of any `Accumulator`.
+    `chunk`, `tree`, `order`, the costs and their `technology` are those of any `Accumulator`.
     """
     if not isinstance(signed, bool | None) or not isinstance(name, str | None):
         raise TypeError(f"signed is {signed!r} and name {name!r}; pass True or False, and a string")
@@ -183,8 +184,10 @@ def load_adder(
     )
     is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)  # noqa: PTH113
     parses_back = is_file and (bits, signed, name, options) == (None, None, None, Options())
-    stated = {key: value for key, value in found.costs.items() if key != "technology"}
-    stated |= {key: value for key, value in keywords.items() if value is not None}
+    given = {key: value for key, value in keywords.items() if value is not None}
+    stated = found.costs | given
+    if given.keys() & COSTS:  # New costs do not inherit the technology of those in the comments.
+        stated["technology"] = given.get("technology")
     text = str(path) if parses_back else None
     return _adder(circuit, name or found.name, output, stated, text, found.rtl)
 

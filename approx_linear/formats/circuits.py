@@ -32,7 +32,7 @@ ADDER_NAME = re.compile(r"add(\d+)(u|se|s)(?![a-z])")  # As in add8u_5HQ.
 
 _SAMPLE_SIDE = 128
 # Reversed bits or a lost carry still leave a circuit near. So from this distance on the other
-# readings are tried too, and one that is this many times nearer wins.
+# readings are tried too, and one that is this many times nearer is pointed out.
 _DOUBTFUL, _CLEARLY = 0.1, 4.0
 
 
@@ -72,16 +72,16 @@ def read_signs(evaluate: Evaluate, subject: Subject, hints: Hints, wiring: Wirin
     fit = fitting.best_fit(subject.outputs(), subject.bits, allowed)
     if is_near and not (fit and fit.distance * _CLEARLY < reading.distance):
         return reading
-    is_asked = bool(stated) or wiring != Wiring() or bool(named and not fit)
+    is_usable = is_near or bool(stated) or wiring != Wiring() or bool(named and not fit)
     problem = f"{label} is far from the exact product with {reading}"
     if fit:
         advice = f"pass {fit.arguments or 'no arguments'}, which gives {fit}"
-    elif is_asked:
+    elif is_usable:
         advice = "no other reading that was tried is near, so check its ports and widths"
     else:
         problem += ", and with every other reading that was tried"
         advice = f"if it is that rough, pass {WHICH_SIGNS}, and bits= if the widths are wrong"
-    if not is_asked:
+    if not is_usable:
         raise ValueError(f"{problem}; {advice}")
     warnings.warn(f"{problem}; {advice}", stacklevel=2)
     return reading

@@ -1,6 +1,9 @@
 """How large each kind of file may be. Every reader checks before it allocates."""
 
+import gzip
+import io
 import math
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,9 +33,22 @@ class Limit(NamedTuple):
         self.check_file(file, what)
         return file.read_bytes()
 
+    def read_unpacked(self, file: Path) -> bytes:
+        """The same for a file that may be gzipped, of which no more than the limit is unpacked."""
+        data = self.read(file)
+        if not data.startswith(b"\x1f\x8b"):
+            return data
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read((self.mib << 20) + 1)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{file} is a damaged gzip file ({error}); pack it again") from None
+        self.check(len(data), f"the unpacked start of {file}")
+        return data
+
 
 TABLE = Limit(512, "give a multiplier of more than 12 x 12 bits as a C model")
 DESIGN = Limit(64, "pass the multiplier's own modules alone")
+LIBERTY = Limit(256, "pass the library with tables of delays (NLDM), not that with currents (CCS)")
 COST_SHEET = Limit(16, "keep only the rows of the folder's multipliers")
 HEADER = Limit(16, "it is damaged, so save it again")
 ASSIGNMENT = Limit(1024, "use fewer different wide tables, or name their files in plain JSON")

@@ -1,8 +1,6 @@
 """The one public type for every kind of multiplier."""
 
 import dataclasses
-import math
-import numbers
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +11,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.formats import rtl
 from approx_linear.formats.codes import Signs, check_bits, check_signs, describe_operands
-from approx_linear.multipliers import saving, wrappers
+from approx_linear.multipliers import pickling, saving, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
-from approx_linear.multipliers.circuit_state import read_circuit, write_circuit
 from approx_linear.multipliers.floats import MantissaTable, format_name
 from approx_linear.multipliers.gradients import Tables, check_has_table, own_tables
 from approx_linear.multipliers.metrics import Metrics
 from approx_linear.multipliers.operands import as_operands
-from approx_linear.multipliers.parts import COSTS, Parts
+from approx_linear.multipliers.parts import COSTS, Parts, check_cost
 from approx_linear.multipliers.table import Table
 
-_PICKLE_VERSION = 2
 _SWAPPED = " (swapped)"
 SIGN_MAGNITUDE = " (sign-magnitude)"
 
@@ -292,41 +288,8 @@ class Multiplier:
     def __deepcopy__(self, memo: dict[int, object]) -> "Multiplier":
         return self
 
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        """Plain data that names no class of ours. `map_location` would move tensors, not arrays."""
-        circuit, tensors = write_circuit(self._circuit)
-        return _PICKLE_VERSION, {
-            "name": self.name,
-            **{cost: getattr(self, cost) for cost in COSTS},
-            "technology": self.technology,
-            "circuit": circuit,
-            "arrays": {key: tensor.numpy() for key, tensor in tensors.items()},
-            "gradients": self._gradients and [table.numpy() for table in self._gradients],
-            "rtl": self._rtl and dataclasses.asdict(self._rtl),
-        }
+    def __getstate__(self) -> pickling.State:
+        return pickling.write(self._parts(), self._rtl)
 
-    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        version, fields = state
-        if version > _PICKLE_VERSION:
-            raise ValueError(
-                f"this multiplier was pickled in format {version}, and this release reads up to "
-                f"format {_PICKLE_VERSION}; upgrade approx_linear"
-            )
-        if version >= 2:  # Format 1 holds the attributes themselves.
-            tensors = {key: torch.from_numpy(array) for key, array in fields["arrays"].items()}
-            gradients = fields["gradients"] and tuple(map(torch.from_numpy, fields["gradients"]))
-            circuit = read_circuit(fields["circuit"], tensors)
-            structure = rtl.from_fields(fields.get("rtl"))
-            fields = {key: fields.get(key) for key in ("name", *COSTS, "technology")}
-            fields |= {"_circuit": circuit, "_gradients": gradients, "_rtl": structure}
-        vars(self).update(fields)
-
-
-def check_cost(name: str, cost: object) -> float | None:
-    if cost is None:
-        return None
-    if not isinstance(cost, numbers.Real) or isinstance(cost, bool):
-        raise TypeError(f"{name} is {cost!r}; pass a number, or None if it is not known")
-    if not 0 <= float(cost) < math.inf:
-        raise ValueError(f"{name} is {cost!r}; pass a finite number of at least 0, or None")
-    return float(cost)
+    def __setstate__(self, state: pickling.State) -> None:
+        vars(self).update(pickling.read(state))

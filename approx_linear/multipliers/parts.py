@@ -3,6 +3,8 @@
 `Multiplier.save` needs both, so they lie below the class.
 """
 
+import math
+import numbers
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,6 +28,16 @@ class Parts(NamedTuple):
     costs: dict[str, float | None]
     gradients: Tables | None
     technology: str | None = None
+
+
+def check_cost(name: str, cost: object) -> float | None:
+    if cost is None:
+        return None
+    if not isinstance(cost, numbers.Real) or isinstance(cost, bool):
+        raise TypeError(f"{name} is {cost!r}; pass a number, or None if it is not known")
+    if not 0 <= float(cost) < math.inf:
+        raise ValueError(f"{name} is {cost!r}; pass a finite number of at least 0, or None")
+    return float(cost)
 
 
 def write_parts(parts: Parts) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class Energy:
         caveat = "" if is_exact(self.reference) else ", which is not exact"
         label = f"relative to {self.reference.name}{caveat}"
         if self.adder is not None:
-            name = self.adder.name if isinstance(self.adder, Adder) else self.adder._identity()
+            name = name_of(self.adder)
             caveat = "" if _adds_exactly(self.adder) else ", which is not exact"
             return f"{measure} of multiplier and adder, {label} with the adder {name}{caveat}"
         return f"{measure} {label}{'; adders are not counted' * self.omits_adders}"
@@ -118,20 +118,22 @@ def choose_energy(multipliers: Sequence[Multiplier], reference: Multiplier | Non
     return Energy(exact_twin(max(counted, key=lambda m: sum(m.bits))) if counted else None)
 
 
-def warn_of_mixed_costs(multipliers: Sequence[Multiplier]) -> None:
+def warn_of_mixed_costs(circuits: Sequence[Multiplier | Accumulator]) -> None:
     """By the technologies that they state, or else by a power that cannot be of the same one."""
-    costed = [m for m in multipliers if any(getattr(m, cost) is not None for cost in COSTS)]
-    groups: dict[str | None, list[str]] = {}
-    for m in costed:
-        groups.setdefault(m.technology, []).append(m.name)
+    costed = [each for each in circuits if any(getattr(each, cost) is not None for cost in COSTS)]
+    groups: dict[str, tuple[str, dict[str, None]]] = {}
+    for each in costed:
+        key = "".join((each.technology or "").lower().split())
+        names = groups.setdefault(key, (each.technology or "none stated", {}))[1]
+        names[name_of(each)] = None
     problem: str | None
     if len(groups) > 1:
         problem = "the costs are of different technologies or flows: " + "; ".join(
-            f"{'none stated' if label is None else label} for {', '.join(names[:3])}"
+            f"{label} for {', '.join([*names][:3])}"
             + f" and {len(names) - 3} more" * (len(names) > 3)
-            for label, names in groups.items()
+            for label, names in groups.values()
         )
-    elif None not in groups or (problem := _implausible(costed)) is None:
+    elif "" not in groups or (problem := _implausible(costed)) is None:
         return
     warnings.warn(
         f"{problem}. Pass synthesize=True to cost all in one flow, or if they do compare, give "
@@ -140,8 +142,13 @@ def warn_of_mixed_costs(multipliers: Sequence[Multiplier]) -> None:
     )
 
 
-def _implausible(costed: Sequence[Multiplier]) -> str | None:
-    powers = [(m.power_mw, m) for m in costed if m.power_mw and not m.is_float]
+def name_of(circuit: Multiplier | Accumulator) -> str:
+    return circuit.name if isinstance(circuit, Multiplier | Adder) else circuit._identity()
+
+
+def _implausible(costed: Sequence[Multiplier | Accumulator]) -> str | None:
+    multipliers = (m for m in costed if isinstance(m, Multiplier))
+    powers = [(m.power_mw, m) for m in multipliers if m.power_mw and not m.is_float]
     for unit, exact in ((power, m) for power, m in powers if is_exact(m)):
         for power, m in powers:
             if power > _MOST_OVER_EXACT * unit and sum(m.bits) <= sum(exact.bits):

@@ -137,7 +137,8 @@ def circuits(candidates: Iterable[Candidate]) -> list[Multiplier]:
 def energy_for(candidates: Sequence[Candidate], reference: ArithmeticLike | None) -> Energy:
     unit = None if reference is None else resolve(reference)
     circuit = None if unit is None else circuit_of(unit)
-    warn_of_mixed_costs([*circuits(candidates), *filter(None, [circuit])])
+    adders = [getattr(each, "accumulator", None) for each in (*(c.value for c in candidates), unit)]
+    warn_of_mixed_costs([*circuits(candidates), *filter(None, [circuit, *adders])])
     energy = choose_energy(circuits(candidates), circuit)
     return energy.with_adders([c.value for c in candidates if c.value is not None], unit)
 

@@ -5,7 +5,6 @@ and `inlined_size` decides whether a model is compiled. Their results are part o
 """
 
 import re
-import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -71,8 +70,8 @@ class Function:
         return {name.split()[-1]: default.strip() for name, _, default in items if name.strip()}
 
     @property
-    def is_helper(self) -> bool:
-        return bool(re.search(r"\bstatic\b", self.head) or _REFERENCE.search(self.name))
+    def is_static(self) -> bool:
+        return bool(re.search(r"\bstatic\b", self.head))
 
 
 def own_text(preprocessed: str) -> str:
@@ -131,8 +130,10 @@ def reached(function: Function, defined: dict[str, Function]) -> list[Function]:
     return list(found.values())
 
 
-def find_multiplier(defined: dict[str, Function], name: str | None, stem: str) -> Function:
-    """The function of that name, or else the only one of numbers that no other one calls."""
+def find_multiplier(
+    defined: dict[str, Function], name: str | None, stem: str, has_arguments: bool
+) -> tuple[Function, list[str]]:
+    """The function of that name, or else the likeliest, with the outermost ones that call it."""
     candidates = {
         f.name: f
         for f in defined.values()
@@ -149,26 +150,28 @@ def find_multiplier(defined: dict[str, Function], name: str | None, stem: str) -
                 f"function is {name!r}, but the functions of numbers are "
                 f"{', '.join(candidates)}; pass one of them"
             )
-        return candidates[name]
-    pairs = {name: f for name, f in candidates.items() if len(f.parameters) == 2}
-    found = candidates.get(stem) or _outermost(pairs or candidates, defined)
+        return candidates[name], []
+    if has_arguments:
+        likely = {
+            n: f for n, f in candidates.items() if len(f.parameters) > 2 or f.template_parameters
+        }
+    else:
+        likely = {n: f for n, f in candidates.items() if len(f.parameters) == 2}
+    likely = likely or candidates
+    found = likely.get(stem) or _outermost(likely, defined)
     callers = {n: f for n, f in candidates.items() if found in reached(f, defined)[1:]}
-    if callers and (found.is_helper or _is_part(found.name)):
-        return _outermost(callers, defined)
-    if callers:
-        warnings.warn(
-            f"the multiplier is taken to be {found.name}, though {', '.join(callers)} calls it; "
-            f"pass function= to choose, as in function={next(iter(callers))!r}",
-            stacklevel=2,
-        )
-    return found
+    return found, _uncalled(callers, defined)
+
+
+def _uncalled(functions: dict[str, Function], defined: dict[str, Function]) -> list[str]:
+    called = {helper.name for f in functions.values() for helper in reached(f, defined)[1:]}
+    return [name for name in functions if name not in called] or [*functions]
 
 
 def _outermost(candidates: dict[str, Function], defined: dict[str, Function]) -> Function:
     if len(candidates) == 1:
         return next(iter(candidates.values()))
-    helpers = {helper.name for f in candidates.values() for helper in reached(f, defined)[1:]}
-    tops = without_spare_parts([n for n in candidates if n not in helpers] or [*candidates])
+    tops = without_spare_parts(_uncalled(candidates, defined))
     if len(tops) > 1:
         raise ValueError(
             f"each of {', '.join(tops)} could be the multiplier; pass function= to choose one"
@@ -176,16 +179,12 @@ def _outermost(candidates: dict[str, Function], defined: dict[str, Function]) ->
     return candidates[tops[0]]
 
 
-def _is_part(name: str) -> bool:
-    return "mul" not in name.lower() and bool(_PART.search(name))
-
-
 def without_spare_parts(names: list[str]) -> list[str]:
     """A generator may leave in gates and adders that nothing uses.
 
     An exact reference never wins, as `exact_mul` would over `shift_add`.
     """
-    kept = [name for name in names if not _is_part(name)]
+    kept = [name for name in names if "mul" in name.lower() or not _PART.search(name)]
     return kept if kept and not any(map(_REFERENCE.search, kept)) else names
 
 

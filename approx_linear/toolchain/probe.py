@@ -64,7 +64,10 @@ class Probe:
             self._preprocessed = preprocessed
         try:
             stem = "" if isinstance(source, str) else source.stem
-            self.function = c_source.find_multiplier(c_source.functions(own_text), function, stem)
+            defined = c_source.functions(own_text)
+            self.function, self.callers = c_source.find_multiplier(
+                defined, function, stem, bool(arguments)
+            )
             self.operands, adapter = _adapter(self.function, arguments or {})
             """The names of the two parameters that get the operands."""
         except ValueError as error:

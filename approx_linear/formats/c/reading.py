@@ -1,5 +1,7 @@
 """C and C++ models: a function of two numbers, in a file or a string."""
 
+import contextlib
+import dataclasses
 import functools
 import re
 import warnings
@@ -10,10 +12,10 @@ from numpy.typing import NDArray
 
 from approx_linear.formats import circuits, fitting
 from approx_linear.formats.c import trials
-from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs, is_wide
+from approx_linear.formats.codes import MAX_BITS, MIN_BITS, Signs, all_pairs, is_wide
 from approx_linear.formats.costs import in_comments
 from approx_linear.formats.float_patterns import FloatPatterns
-from approx_linear.formats.inference import UNSIGNED, Hints
+from approx_linear.formats.inference import NEAR, UNSIGNED, Hints
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
 from approx_linear.formats.tables import c_array
@@ -21,6 +23,8 @@ from approx_linear.formats.text import decode, without_comments
 from approx_linear.formats.wiring import Wiring
 from approx_linear.toolchain import cc
 from approx_linear.toolchain.probe import NumberType, Probe
+
+Circuit = TruthTable | CModel
 
 CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh")
 
@@ -48,24 +52,72 @@ def is_model(file: Path) -> bool:
 
 def read(source: Path | str, hints: Hints, options: Options) -> NamedCircuit:
     text = source if isinstance(source, str) else source.read_text("utf-8-sig", "replace")
+    probe, found = _choose(source, hints, options)
+    circuits.note_operand_order(probe.operands, probe.function.name, hints)
+    return NamedCircuit(probe.function.name, found, in_comments(text))
+
+
+def _choose(source: Path | str, hints: Hints, options: Options) -> tuple[Probe, Circuit]:
+    """A function gives way to its caller if it is no multiplier, or a static and exact one."""
     probe = open_model(source, options)
+    if not probe.callers:
+        return probe, _read_function(probe, hints, options)
+
+    def caller() -> tuple[Probe, Circuit]:
+        if len(probe.callers) > 1:
+            raise ValueError(
+                f"cannot load {probe.label}: each of {', '.join(probe.callers)} could be the "
+                "multiplier; pass function= to choose one"
+            )
+        other = open_model(source, dataclasses.replace(options, function=probe.callers[0]))
+        return other, _read_function(other, hints, options)
+
+    try:
+        found = _read_function(probe, hints, options)
+    except ValueError as error:
+        try:
+            return caller()
+        except ValueError as other:
+            raise ValueError(f"{other}\nAs for the function that it calls: {error}") from None
+    distance = _distance(probe, found)
+    if probe.function.is_static and not 0 < distance <= NEAR:
+        with contextlib.suppress(ValueError, TimeoutError):
+            if _distance(*(outer := caller())):
+                return outer
+    warnings.warn(
+        f"the multiplier is taken to be {probe.function.name}, though {', '.join(probe.callers)} "
+        f"calls it; pass function= to choose, as in function={probe.callers[0]!r}",
+        stacklevel=2,
+    )
+    return probe, found
+
+
+def _distance(probe: Probe, found: Circuit) -> float:
+    """From the exact product, as in `inference`."""
+    if isinstance(found, TruthTable):
+        exact, products = np.multiply(*all_pairs(found.bits, found.signs)), found.products
+    elif found.trial:
+        exact, products = np.outer(found.trial.x, found.trial.w), found.trial.products
+    else:
+        values = np.arange(1, 256) / 16
+        exact, products = np.outer(values, values), probe(values, values)
+    return float(np.abs(products - exact).sum() / np.abs(exact).sum())
+
+
+def _read_function(probe: Probe, hints: Hints, options: Options) -> Circuit:
     label, format = f"{probe.function.name} in {probe.label}", options.format
-    found: TruthTable | CModel
     if hints.is_adder and any(n.floating for n in (probe.first, probe.second, probe.result)):
         raise ValueError(f"{label} takes or gives floats; write an adder on integers")
     if probe.first.floating and probe.second.floating and probe.result.floating:
         if hints != Hints():
             raise ValueError(f"{label} multiplies floats; leave out signed, order and bits")
         options.refuse("a function on floats", "wiring")
-        found = trials.float_model(probe, format or "float32")
-    elif any(number.floating for number in (probe.first, probe.second, probe.result)):
+        return trials.float_model(probe, format or "float32")
+    if any(number.floating for number in (probe.first, probe.second, probe.result)):
         raise ValueError(f"{label} mixes floats and integers; use one kind for all three types")
-    elif format is not None:
-        found = _read_float_patterns(probe, FloatPatterns(format), hints, options.wiring, label)
-    else:
-        found = _read_integer(probe, hints, options.wiring, label)
-    circuits.note_operand_order(probe.operands, probe.function.name, hints)
-    return NamedCircuit(probe.function.name, found, in_comments(text))
+    if format is not None:
+        return _read_float_patterns(probe, format, hints, options.wiring, label)
+    return _read_integer(probe, hints, options.wiring, label)
 
 
 def open_model(source: Path | str, options: Options) -> Probe:
@@ -80,8 +132,9 @@ def open_model(source: Path | str, options: Options) -> Probe:
 
 
 def _read_float_patterns(
-    probe: Probe, patterns: FloatPatterns, hints: Hints, wiring: Wiring, label: str
+    probe: Probe, format: str, hints: Hints, wiring: Wiring, label: str
 ) -> CModel:
+    patterns = FloatPatterns(format)
     if min(probe.first.bits, probe.second.bits, probe.result.bits) < patterns.bits:
         raise ValueError(
             f"format is {patterns.format!r}, but {label} multiplies integers that cannot hold its "
@@ -92,7 +145,7 @@ def _read_float_patterns(
     return trials.float_model(probe.wrapped(wrapper, "float"), patterns.format)
 
 
-def _read_integer(probe: Probe, hints: Hints, wiring: Wiring, label: str) -> TruthTable | CModel:
+def _read_integer(probe: Probe, hints: Hints, wiring: Wiring, label: str) -> Circuit:
     types, width = (probe.first, probe.second), probe.result.bits
     bits = hints.bits or _find_bits(probe, label)
     if any(count > number.bits for count, number in zip(bits, types, strict=True)):

@@ -1,9 +1,7 @@
 """Reads the combinational cells of Liberty files, with their tables of delay and energy."""
 
 import functools
-import gzip
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 
 from approx_linear.formats.cells.library import Arc, Cell, Library, Lookup
 from approx_linear.formats.cells.logic import edges_that_raise, truth_table
+from approx_linear.formats.limits import LIBERTY
 
 _MOST_INPUTS = 6  # ABC matches no wider cell.
 _PREFIXES = {"": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12, "f": 1e-15}
@@ -40,9 +39,10 @@ def read(files: Sequence[Path]) -> Library:
     """One library from one file, or from several that each hold some of its cells."""
     parts = []
     for file in files:
+        data = LIBERTY.read_unpacked(file)
         try:
-            parts.append(_library(file.read_bytes()))
-        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            parts.append(_library(data))
+        except ValueError as error:
             raise ValueError(
                 f"cannot read {file}: {error}; pass a Liberty text file with tables of delays"
             ) from None
@@ -61,7 +61,7 @@ def read(files: Sequence[Path]) -> Library:
 
 @functools.lru_cache(maxsize=8)
 def _library(data: bytes) -> Library:
-    library = _parse(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
+    library = _parse(data)
     reader = _Reader(library)
     cells = {cell.name: cell for cell in map(reader.cell, library.each("cell")) if cell}
     units = {"area": "um2", "delay": "ns", "energy": "fJ"}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from approx_linear.formats.hdl import cgp, files, verilog
 from approx_linear.formats.hdl.project import Project
 from approx_linear.formats.hdl.vhdl import VhdlProject
-from approx_linear.formats.limits import DESIGN
+from approx_linear.formats.limits import DESIGN, LIBERTY
 from approx_linear.formats.options import check_parameters
 from approx_linear.toolchain import yosys
 
@@ -34,7 +34,8 @@ def is_design(path: Path) -> bool:
 
 def parts_of_others(paths: Sequence[Path]) -> set[Path]:
     """Those of a folder's files that only serve a design: helpers, testbenches, headers, cells."""
-    found = {path for path in paths if path.suffix.lower() in (".vh", ".svh", ".mem", ".lib")}
+    found = {path for path in paths if path.suffix.lower() in (".vh", ".svh", ".mem")}
+    found |= {path for path in paths if path.name.lower().endswith((".lib", ".lib.gz"))}
     units = {}
     for path in (path for path in paths if path.suffix.lower() in files.VERILOG):
         with contextlib.suppress(OSError, ValueError):
@@ -109,7 +110,8 @@ def _netlist(
 
     alias = f"netlist{suffix}"
     cells = {f"cells{index}.lib": path for index, path in enumerate(libraries)}
-    contents = {alias: text or DESIGN.read(file), **{n: DESIGN.read(p) for n, p in cells.items()}}
+    unpacked = {name: LIBERTY.read_unpacked(path) for name, path in cells.items()}
+    contents = {alias: text or DESIGN.read(file), **unpacked}
     names = {name: str(path) for name, path in {alias: file, **cells}.items()}
     sources = yosys.Sources(contents, [alias], [*cells], names)
     module = yosys.from_netlist(sources, name, label, timeout)

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from approx_linear.formats.limits import DESIGN
+from approx_linear.formats import limits
 from approx_linear.formats.text import to_text
 from approx_linear.toolchain.c_source import without_spare_parts
 
 VERILOG = (".v", ".sv", ".vh", ".svh", ".vg", ".verilog")
 VHDL = (".vhd", ".vhdl")
 NETLISTS = (".blif", ".aag", ".aig", ".cgp")
-LIBERTY = (".lib",)
+LIBERTY = (".lib", ".gz")
 
 _LEVELS = ("*", "*/*", "*/*/*")
 
 
 def read(file: Path) -> str:
     """Code that was copied from a web page or a PDF has no-break spaces."""
-    return to_text(DESIGN.read(file)).replace("\N{NO-BREAK SPACE}", " ")
+    return to_text(limits.DESIGN.read(file)).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def nearby(folders: Sequence[Path], suffixes: Collection[str]) -> Iterator[list[Path]]:

@@ -15,6 +15,8 @@ class Gates:
         """Each gate's inputs by its output, in an order of evaluation. One input makes a NOT."""
         self.undefined: dict[Net, str] = {}
         """The wires that have no known value, each with the reason and the remedy."""
+        self.tolerated: set[Net] = set()
+        """Those of them that hardware makes 0, and only a simulator shows as x."""
         self._opposite = dict(_OPPOSITE)
         self._ands: dict[tuple[Net, Net], Net] = {}
         self._numbers = itertools.count()
@@ -24,6 +26,10 @@ class Gates:
 
     def unknown(self, reason: str) -> Net:
         self.undefined[net := self.wire()] = reason
+        return net
+
+    def assumed(self, reason: str) -> Net:
+        self.tolerated.add(net := self.unknown(reason))
         return net
 
     def not_(self, a: Net) -> Net:

@@ -1,6 +1,5 @@
 """A combinational circuit of AND and NOT gates, simulated on 64 pairs of operands to a word."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,10 +32,10 @@ class Netlist:
         self.gates = {net: gates.inputs[net] for net in sorted(used & gates.inputs.keys())}
         """Each gate's inputs by its output, in an order of evaluation. One input makes a NOT."""
         self.undefined = {n: gates.undefined[n] for n in sorted(used & gates.undefined.keys())}
-        """The wires without a known value, and why. No product may depend on them."""
+        """The wires without a known value, and why. They count as 0."""
 
     def __call__(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The output's bit pattern for every x with every w, as [x, w]."""
+        """The output's bit pattern for every x with every w, as [x, w]. An unknown one raises."""
         pairs = min(_PAIRS_AT_ONCE, _BITS_AT_ONCE // (1 + len(self.gates)))
         rows = max(1, pairs // len(w))
         return np.concatenate([self._block(x[at : at + rows], w) for at in range(0, len(x), rows)])
@@ -84,18 +83,31 @@ class Netlist:
         lines.append(f"return (int64_t)(({' | '.join(bits)}) << {unused}) >> {unused};")
         return "\n".join([f"int64_t {name}(uint32_t x, uint32_t w) {{", *lines, "}"])
 
+    def assumption(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> str | None:
+        """Why a simulator would show one of these products as x, though hardware gives a value."""
+        wires = [net for net in self.undefined if net in self._all.tolerated]
+        return self._dependence(x, w, wires, self._simulate(x, w, {})) if wires else None
+
     def _block(self, x: NDArray[np.int64], w: NDArray[np.int64]) -> NDArray[np.int64]:
-        simulate = functools.partial(self._simulate, x, w)
-        products = simulate({})
-        if self.undefined:
-            random = np.random.default_rng(0).integers(
-                1 << 64, size=len(self.undefined), dtype="u8"
-            )
-            for words in [_ONES] * len(random), random:
-                unknown = dict(zip(self.undefined, words, strict=True))
-                if (simulate(unknown) != products).any():
-                    raise self._blame(x, w, unknown, products)
+        products = self._simulate(x, w, {})
+        wires = [net for net in self.undefined if net not in self._all.tolerated]
+        if wires and (problem := self._dependence(x, w, wires, products)):
+            raise ValueError(problem)
         return products
+
+    def _dependence(
+        self,
+        x: NDArray[np.int64],
+        w: NDArray[np.int64],
+        wires: list[Net],
+        products: NDArray[np.int64],
+    ) -> str | None:
+        random = np.random.default_rng(0).integers(1 << 64, size=len(wires), dtype="u8")
+        for words in [_ONES] * len(wires), random:
+            unknown = dict(zip(wires, words, strict=True))
+            if (self._simulate(x, w, unknown) != products).any():
+                return self._blame(x, w, unknown, products)
+        return None
 
     def _blame(
         self,
@@ -103,7 +115,7 @@ class Netlist:
         w: NDArray[np.int64],
         unknown: Mapping[Net, Any],
         products: NDArray[np.int64],
-    ) -> ValueError:
+    ) -> str:
         """Finds by bisection an unknown wire whose value changes a product."""
         items = list(unknown.items())
         same, different = 0, len(items)
@@ -113,7 +125,7 @@ class Netlist:
             same, different = (same, middle) if changes else (middle, different)
         row, column = np.argwhere(self._simulate(x, w, dict(items[:different])) != products)[0]
         codes = int(x[row]) % (1 << len(self.x)), int(w[column]) % (1 << len(self.w))
-        return ValueError(
+        return (
             f"the output is undefined for the inputs {codes[0]} and {codes[1]}: "
             + self.undefined[items[same][0]]
         )

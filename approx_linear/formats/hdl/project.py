@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from approx_linear.formats.hdl import files, verilog
-from approx_linear.formats.limits import DESIGN
+from approx_linear.formats.limits import DESIGN, LIBERTY
 from approx_linear.formats.options import check_parameters
 from approx_linear.toolchain import yosys
 
@@ -77,7 +77,7 @@ class Project:
                 text = text.replace(module, verilog.with_parameters(module, values))
             contents |= {file.alias: verilog.with_macros(text, values) + "\n", **file.data}
         libraries = {f"cells{i}.lib": path for i, path in enumerate(self._needed_libraries())}
-        contents |= {alias: DESIGN.read(path) for alias, path in libraries.items()}
+        contents |= {alias: LIBERTY.read_unpacked(path) for alias, path in libraries.items()}
         names = {file.alias: path for path, file in self._files.items()} | libraries
         return yosys.Sources(
             contents,
@@ -188,7 +188,8 @@ class Project:
             return self._libraries
         cell = re.compile(rf'\bcell\s*\(\s*"?(?:{"|".join(map(re.escape, self._missing))})"?\s*\)')
         nearby = (path for paths in files.nearby(self._folders, files.LIBERTY) for path in paths)
-        return next(([path] for path in nearby if cell.search(files.read(path))), [])
+        texts = ((p, LIBERTY.read_unpacked(p)) for p in nearby if ".lib" in p.name.lower())
+        return next(([path] for path, text in texts if cell.search(text.decode("latin_1"))), [])
 
 
 def _is_file(path: Path) -> bool:

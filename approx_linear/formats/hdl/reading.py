@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,12 +64,12 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         reading = circuits.read_signs(evaluate, subject, hints, wiring)
     netlist = rewired(reading.signs)
     netlist = netlist.with_product(netlist.product[: reading.pattern_bits or None])
+    _check_defined(design, netlist)
     found: TruthTable | CModel
     if sum(bits) <= reading.most_table_bits:
         found = circuits.tabulate(evaluate, reading)
     else:
         in_c = rewired(reading.signs).as_c(_c_name(design), any(reading.signs))
-        _check_defined(design, netlist)
         found = trials.integer_model(Probe(in_c, None, options.timeout), reading)
     if options.ports is None:
         circuits.note_operand_order((x.name, w.name), design.name, hints)
@@ -182,12 +183,19 @@ def _check_widths(design: Design, netlist: Netlist, hints: Hints) -> tuple[int, 
 
 
 def _check_defined(design: Design, netlist: Netlist) -> None:
-    """C has no unknown values, so a sample must show that none matters."""
+    """On all codes of narrow operands, and else on a sample."""
     if netlist.undefined:
         random = np.random.default_rng(0).integers(1 << 32, size=(2, _CHECKED_SIDE))
-        x, w = random >> np.arange(_CHECKED_SIDE) % 33
+        x, w = (
+            np.arange(1 << len(nets)) if 1 << len(nets) <= _CHECKED_SIDE else sample
+            for nets, sample in zip(
+                (netlist.x, netlist.w), random >> np.arange(_CHECKED_SIDE) % 33, strict=True
+            )
+        )
         with naming(design):
             netlist(x, w)
+        if problem := netlist.assumption(x, w):
+            warnings.warn(f"in {design.label}, {problem}", stacklevel=2)
 
 
 def _c_name(design: Design) -> str:

@@ -12,6 +12,11 @@ from approx_linear.formats.hdl.gates import Gates, Net
 Word = list[Net]
 """The least significant bit first."""
 
+_BY_ZERO = (
+    "it depends on a division by zero, which is taken to give what Yosys's divider does; give that "
+    "case a value"
+)
+
 
 def compute(gates: Gates, cell: Any, inputs: Sequence[Net]) -> Word:
     """The output of a cell, given the bits of its ports A and B in one list."""
@@ -64,11 +69,14 @@ def _divide(gates: Gates, a: Word, b: Word, signed: bool) -> tuple[Word, Word]:
         rest = [gates.mux(*pair, fits) for pair in zip([bit, *rest], difference[:-1], strict=False)]
         quotient.insert(0, fits)
     by_zero = _subtract(gates, ["0"] * len(divisor), divisor)[-1]
-    reason = "it depends on a division by zero; give that case a value"
-    return (
-        _unknown_if(gates, by_zero, gates.negated(quotient, gates.xor(a_sign, b_sign)), reason),
-        _unknown_if(gates, by_zero, gates.negated(_extended(rest, len(a), False), a_sign), reason),
-    )
+    rest = gates.negated(_extended(rest, len(a), False), a_sign)
+    rest = [gates.mux(*pair, by_zero) for pair in zip(rest, a, strict=True)]
+    quotient = gates.negated(quotient, gates.xor(a_sign, b_sign))
+
+    def in_doubt(word: Word) -> Word:
+        return [gates.xor(net, gates.and_(by_zero, gates.assumed(_BY_ZERO))) for net in word]
+
+    return in_doubt(quotient), in_doubt(rest)
 
 
 def _multiply(gates: Gates, a: Word, b: Word) -> Word:
@@ -91,12 +99,8 @@ def _power(gates: Gates, base: Word, exponent: Word, signed: bool) -> Word:
         result = [gates.mux(*pair, bit) for pair in zip(result, times, strict=True)]
     result = [gates.and_(net, gates.not_(negative)) for net in result]
     reason = "it raises an odd number to a negative power; write that as a division"
-    return _unknown_if(gates, gates.and_(negative, is_odd), result, reason)
+    return [gates.mux(net, gates.unknown(reason), gates.and_(negative, is_odd)) for net in result]
 
 
 def _trimmed(word: Word) -> Word:
     return word[: max((i + 1 for i, net in enumerate(word) if net != "0"), default=0)]
-
-
-def _unknown_if(gates: Gates, condition: Net, word: Word, reason: str) -> Word:
-    return [gates.mux(net, gates.unknown(reason), condition) for net in word]
