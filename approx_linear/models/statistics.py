@@ -1,5 +1,7 @@
 """What calibration remembers of an operand, and the ranges that it draws from that."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -35,24 +37,21 @@ class Statistics:
         values = values.detach().float()
         reach = operators.ranges(values, 0)[0].abs().where(values.isfinite().any(), _NOTHING_FINITE)
         self.reach = torch.maximum(self.reach, reach.to(self.reach.device))
-        if self._has_histogram:
-            counts = self._histogram()
-            for part in values.reshape(-1).split(_VALUES_AT_ONCE):
-                bins = (part.view(torch.int32) >> 16) & (_BINS - 1)
-                counts += bins.bincount(minlength=_BINS).cpu()
-            self._keep(counts)
+        for part in values.reshape(-1).split(_VALUES_AT_ONCE) if self._has_histogram else ():
+            bins = (part.view(torch.int32) >> 16) & (_BINS - 1)
+            is_few = len(bins) < _BINS
+            self._count(*(bins.unique(return_counts=True) if is_few else _hit(bins.bincount())))
 
     def merge(self, other: "Statistics") -> None:
         self.reach = torch.maximum(self.reach, other.reach)
-        if self._has_histogram:
-            self._keep(self._histogram() + other._histogram())
+        self._count(other._bins, other._counts)
 
     def merge_ranks(self) -> None:
         dist.all_reduce(self.reach, dist.ReduceOp.MAX)
         if self._has_histogram:
             counts = self._histogram().to(self.reach.device)
             dist.all_reduce(counts, dist.ReduceOp.SUM)
-            self._keep(counts.cpu())
+            self._bins, self._counts = _hit(counts.cpu())
 
     def is_empty(self) -> bool:
         return bool(self.reach[0] == _NOTHING)
@@ -87,9 +86,10 @@ class Statistics:
     def _histogram(self) -> Tensor:
         return self._counts.new_zeros(_BINS).index_put_((self._bins,), self._counts)
 
-    def _keep(self, counts: Tensor) -> None:
-        bins = counts.nonzero().flatten()
-        self._bins, self._counts = bins.int(), counts[bins]
+    def _count(self, bins: Tensor, counts: Tensor) -> None:
+        self._bins, places = torch.cat([self._bins, bins.cpu()]).unique(return_inverse=True)
+        counts = torch.cat([self._counts, counts.cpu()])
+        self._counts = counts.new_zeros(len(self._bins)).index_add_(0, places, counts)
 
     def _finite_counts(self) -> Tensor:
         """[sign, magnitude]. Zeros are left out, since they have a code in every range."""
@@ -102,6 +102,12 @@ class Statistics:
         return torch.stack([-low, high])
 
 
+def _hit(counts: Tensor) -> tuple[Tensor, Tensor]:
+    bins = counts.nonzero().flatten()
+    return bins.int(), counts[bins]
+
+
+@functools.cache
 def _edges() -> Tensor:
     """The least magnitude in each finite bin, then the largest float32."""
     patterns = torch.arange(_FINITE + 1, dtype=torch.int32, device="cpu") << 16

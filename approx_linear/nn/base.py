@@ -47,6 +47,7 @@ from approx_linear.nn.state import LayerState
 from approx_linear.nn.stored import BUFFERS, RangeHolder
 
 _NO_SCALES = (None, None)
+_count_modes = torch._C._len_torch_function_stack
 
 
 class ApproxModule(Configurable, RangeHolder):
@@ -211,7 +212,7 @@ class ApproxModule(Configurable, RangeHolder):
         self, contraction: Contraction, weight: Tensor | None, held: Held | None = None
     ) -> Tensor:
         """Every product of every layer passes through here. `weight` is as the caller had it."""
-        if (mode := current_interceptor()) is not None:
+        if _count_modes() and (mode := current_interceptor()) is not None:
             result = unintercepted(self._contract, contraction, weight, held)
             mode.carry(contraction.x, result)
             return result

@@ -26,4 +26,7 @@ class ApproxLinear(ApproxModule, nn.Linear):
         self._init_approx(**options)
 
     def forward(self, input: Tensor) -> Tensor:
+        own: dict[str, Any] = self._parameters
+        if "weight" in own and "bias" in own:  # Module's `__getattr__` takes a microsecond.
+            return self._linear(input, own["weight"], own["bias"])
         return self._linear(input, self.weight, self.bias)
