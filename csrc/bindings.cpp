@@ -12,6 +12,7 @@
 #include "cpu/compiled.h"
 #include "cuda/compiled.h"
 #include "multiplier/compiled.h"
+#include "ops/block_scales.h"
 #include "ops/ops.h"
 #include "ops/run.h"
 #include "plan/bindings.h"
@@ -20,7 +21,7 @@
 #define APPROX_LINEAR_ARCHITECTURES ""
 #endif
 
-// ops/ops.h describes the arguments.
+// ops/ops.h and ops/block_scales.h describe the arguments.
 STABLE_TORCH_LIBRARY(approx_linear, library) {
   const std::string contraction =
       "Tensor x, Tensor? x_scale, Tensor? x_zero_point, str x_format, "
@@ -55,6 +56,14 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
   define(
       "lookup_gradient(Tensor grad, Tensor p, Tensor q, Tensor q_scale, Tensor? q_zero_point, "
       "Tensor table) -> Tensor");
+  define(
+      "quantize_blocks(Tensor values, Tensor scale, Tensor? zero_point, str element, int block, "
+      "str rule, bool asymmetric) -> Tensor[]");
+  define("add_blocks(Tensor(a!) total, Tensor sums, Tensor x_scale, Tensor w_scale) -> ()");
+  define(
+      "block_linear(Tensor x, Tensor x_scale, Tensor? x_zero_point, str x_element, int x_block, "
+      "Tensor w, Tensor w_scale, Tensor? w_zero_point, str w_element, int w_block, Tensor? bias, "
+      "Tensor data, str spec, str kernel, ScalarType dtype) -> Tensor");
 }
 
 // One registration for every device, so that a device without kernels gets our own error.
@@ -72,6 +81,9 @@ STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("stack_terms", TORCH_BOX(&approx::ops::stack_terms));
   library.impl("unstack_terms", TORCH_BOX(&approx::ops::unstack_terms));
   library.impl("lookup_gradient", TORCH_BOX(&approx::ops::lookup_gradient));
+  library.impl("quantize_blocks", TORCH_BOX(&approx::ops::quantize_blocks));
+  library.impl("add_blocks", TORCH_BOX(&approx::ops::add_blocks));
+  library.impl("block_linear", TORCH_BOX(&approx::ops::block_linear));
 }
 
 namespace py = pybind11;
@@ -144,4 +156,7 @@ PYBIND11_MODULE(_C, module) {
   approx::bind_compiled(module);
   approx::bind_plans(module);
   approx::bind_debugging(module);
+  module.def("needs_int64_sums",
+             py::overload_cast<const approx::Spec&, int64_t, bool>(&approx::needs_int64_sums));
+  module.def("block_linear_kernels", &approx::ops::block_linear_kernels);
 }

@@ -1,4 +1,4 @@
-"""A language model under several multipliers: its perplexity on a text file, and what it writes.
+"""A language model under several multipliers and formats: its perplexity, and what it writes.
 
 python examples/language_model.py book.txt --multipliers exact_int8 drum:k=6 mitchell
 """
@@ -15,6 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import approx_linear as al
 
 MULTIPLIERS = ["exact_int8", "truncated:columns=3", "drum:k=6", "drum:k=4", "mitchell"]
+# The formats of activations and weights, and an approximate multiplier that takes them.
+FORMATS = {
+    "w4a8": ("int8", "int4:block=128", "drum:k=4"),
+    "mxfp4": ("mxfp4", "mxfp4", "float_mitchell"),
+    "nvfp4": ("nvfp4", "nvfp4", "float_mitchell"),
+}
 
 
 def perplexity(model: Any, windows: list[Tensor]) -> float:
@@ -47,7 +53,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
-    parser.add_argument("--multipliers", nargs="+", default=MULTIPLIERS)
+    parser.add_argument("--multipliers", nargs="*", default=MULTIPLIERS)
+    parser.add_argument("--formats", nargs="*", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--tokens", type=int, default=512, help="how much of the text to score")
     parser.add_argument("--window", type=int, default=256, help="tokens in one forward pass")
     parser.add_argument("--prompt", default="A multiplier is a circuit that")
@@ -70,16 +77,25 @@ def main() -> None:
     def report(name: str) -> None:
         causal = "yes" if is_causal(model, windows[0][:32]) else "no"
         written = continuation(model, tokenizer, args.prompt, args.new_tokens)
-        print(f"{name:<20}{perplexity(model, windows):12.2f}  {causal:<6}  {written!r}", flush=True)
+        print(f"{name:<22}{perplexity(model, windows):12.2f}  {causal:<6}  {written!r}", flush=True)
 
     print(f"{len(tokens)} tokens of {args.text.name}")
-    print(f"{'':<20}{'Perplexity':>12}  Causal  {args.prompt}")
+    print(f"{'':<22}{'Perplexity':>12}  Causal  {args.prompt}")
     report("float")
     for name, a in arithmetics.items():
         # A few activations of a language model are huge, so each token gets ranges of its own. Then
         # nothing needs calibrating, and no token depends on a later one.
         al.freeze(al.convert(model, a, attention=a, per_token=True))
         report(name)
+
+    # Published results on these formats leave attention's own two products in float.
+    al.convert(model, "exact", attention="exact")
+    for name in args.formats:
+        input_format, weight_format, approximate = FORMATS[name]
+        for m in ("exact", approximate):
+            a = al.Arithmetic(m, input_format=input_format, weight_format=weight_format)
+            al.freeze(al.convert(model, a, per_token=True))
+            report(f"{name} {m}")
 
 
 if __name__ == "__main__":

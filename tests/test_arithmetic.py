@@ -57,7 +57,7 @@ def test_given_numbers_are_copied_in_and_out():
     [
         ("int1", {}, "no format 'int1'; pass 'int2' to 'int16'"),
         ("int17", {}, "no format 'int17'"),
-        ("int8:pre=row", {}, "'pre=row'.*asymmetric, per, scale, zero_point"),
+        ("int8:pre=row", {}, "'pre=row'.*asymmetric, per, block, scale, zero_point"),
         ("int8:per=row", {"per": "tensor"}, "sets per twice"),
         ("int8:asymmetric=true", {"asymmetric": True}, "sets asymmetric twice"),
         ("int8:asymmetric=maybe", {}, "maybe; set it to true or false"),

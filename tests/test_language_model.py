@@ -38,12 +38,26 @@ def test_the_example_stays_causal_and_near_float(example, folder, tmp_path, monk
     (tmp_path / "text").write_text(TEXT)
     options = ["--model", folder, "--device=cpu", "--multipliers=exact_int8", "--new-tokens=1"]
     prompt = "--prompt=One, two, three, four,"
-    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "text"), *options, prompt])
+    monkeypatch.setattr(
+        sys, "argv", ["example", str(tmp_path / "text"), *options, prompt, "--formats"]
+    )
     example.main()
     exact, quantised = (line.split(maxsplit=3) for line in capsys.readouterr().out.splitlines()[2:])
     assert exact[2:] == quantised[2:] == ["yes", "' five'"]
     assert exact[1] != quantised[1]
     assert float(quantised[1]) == pytest.approx(float(exact[1]), rel=0.05)
+
+
+def test_the_example_runs_block_formats(example, folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text(TEXT)
+    options = ["--model", folder, "--device=cpu", "--tokens=12", "--new-tokens=1", "--formats=w4a8"]
+    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "text"), *options, "--multipliers"])
+    example.main()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [(*row[:2], row[3]) for row in rows] == [
+        ("w4a8", m, "yes") for m in ("exact", "drum:k=4")
+    ]
+    assert rows[0][2] != rows[1][2]
 
 
 @torch.no_grad()

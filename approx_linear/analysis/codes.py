@@ -1,15 +1,17 @@
 """The codes that a product gave its multiplier."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from approx_linear.arithmetic import Accumulator
+from approx_linear.arithmetic import Accumulator, Operand
 from approx_linear.formats.codes import is_wide
-from approx_linear.functional import phases
-from approx_linear.functional.window import Transposed, Window
+from approx_linear.functional import block_sums, blocks, phases
+from approx_linear.functional.codes import repeated
+from approx_linear.functional.window import AnyWindow, Transposed, Window
 from approx_linear.multipliers import Multiplier
 from approx_linear.nn.observers import Observation
 
@@ -54,9 +56,13 @@ class Codes(NamedTuple):
 def codes_of(seen: Observation) -> Iterator[Codes]:
     """The intended codes, before any weight map.
 
-    A transposed convolution has several parts, the one with the deepest sums first.
+    A transposed convolution has several parts, the one with the deepest sums first. With
+    blocks, each is a matrix product of its own, and a short last one is a further part.
     """
     x, w, window = seen.x, seen.w, seen.window
+    if not all(operand.format and operand.format._is_plain for operand in (x, w)):
+        yield from _of_blocks(x, w, window, seen.multiplier)
+        return
     if isinstance(window, Window):
         x = x._replace(values=window.pad(x.values))
     x_codes, w_codes = (
@@ -79,6 +85,21 @@ def as_operand(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
     sign = m.signs[operand] << m.bits[operand] - 1
     codes = (patterns ^ sign) - sign
     return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
+
+
+def _of_blocks(x: Operand, w: Operand, window: AnyWindow | None, m: Multiplier) -> Iterator[Codes]:
+    if isinstance(window, Transposed):
+        for part in phases.parts(x.values, w.values, window):
+            filters = repeated(w, part.w, math.prod(part.phases))
+            yield from _of_blocks(x._replace(values=part.x), filters, part.window, m)
+        return
+    x, w = blocks.matrices(x, w, window)
+    for span in block_sums.spans(x, w):
+        first, second = (
+            span.codes(operand).flatten(0, 1).int() & (1 << bits) - 1
+            for operand, bits in zip((x, w), m.bits, strict=True)
+        )
+        yield Codes(first[:, :, None, None, :, None, None], second)
 
 
 def _of_convolution(padded: Tensor, w: Tensor, window: Window) -> Codes:

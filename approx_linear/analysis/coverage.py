@@ -141,7 +141,9 @@ class _Counter(TorchDispatchMode):
 
         out = func(*args, **kwargs)
         multiplier = kernel = None
-        if name.startswith("approx_linear::"):
+        if name == "approx_linear::block_linear":
+            multiplier, kernel = "(functional)", args[-2]
+        elif name.startswith("approx_linear::"):
             kernel = None if out.is_meta else _C.last_choice().plan.kernel
             is_exact = args[_SPEC] == _C.EXACT_SPEC and not args[_ACCUMULATOR]
             multiplier = None if is_exact else "(functional)"

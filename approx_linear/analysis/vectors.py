@@ -82,7 +82,7 @@ def _capture(passes: Passes, name: str) -> tuple[ApproxModule, Multiplier, Codes
         known = ", ".join(map(repr, passes.layers))
         raise ValueError(f"{name!r} is no converted layer; pass one of {known}")
     wanted = passes.layers[name]
-    if wanted.arithmetic.formats is None:
+    if wanted.arithmetic.effective_multiplier.is_float:
         raise ValueError(
             f"{name!r} has {wanted.multiplier.name!r}, which multiplies floats and has no codes; "
             "convert it to an integer multiplier"

@@ -18,10 +18,12 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class GivenScales:
-    """One scale and zero point, or one of each for every row. It never changes."""
+    """One scale and zero point, or one of each for every row or block. It never changes."""
 
-    def __init__(self, scale: Any, zero_point: Any, name: str, limits: tuple[int, int]) -> None:
-        scales = _read(scale, "scale")
+    def __init__(
+        self, scale: Any, zero_point: Any, name: str, limits: tuple[int, int], by_block: bool
+    ) -> None:
+        scales, shape = _read(scale, "scale", by_block)
         with np.errstate(over="ignore"):
             rounded = scales.astype(np.float32)
         _check(
@@ -30,14 +32,14 @@ class GivenScales:
             "scale",
             f"a positive, finite number from {_FLOAT32.tiny:.3g} to {_FLOAT32.max:.3g}",
         )
-        zeros = _read(0 if zero_point is None else zero_point, "zero_point")
+        zeros, zeros_shape = _read(0 if zero_point is None else zero_point, "zero_point", by_block)
         _check(
             zeros,
             (zeros == zeros.round()) & (zeros >= limits[0]) & (zeros <= limits[1]),
             "zero_point",
             f"a code of {name}, which is a whole number from {limits[0]} to {limits[1]}",
         )
-        if 1 not in (len(scales), len(zeros)) and len(scales) != len(zeros):
+        if 1 not in (len(scales), len(zeros)) and shape != zeros_shape:
             raise ValueError(
                 f"there are {len(scales)} scales and {len(zeros)} zero points; give as many of "
                 "each, or a single one of either"
@@ -46,8 +48,13 @@ class GivenScales:
             np.array, np.broadcast_arrays(rounded, zeros.astype("i4"))
         )
         self.count, self.has_zero_point = len(self.scale), bool(self.zero_point.any())
+        self.shape = shape or zeros_shape
         self.digest = hashlib.sha256(self.scale.tobytes() + self.zero_point.tobytes()).hexdigest()
         self._placed: dict[torch.device, Scales] = {}
+
+    def shaped(self, numbers: NDArray[Any]) -> Tensor:
+        """A copy of the scales or the zero points, as [], [rows] or [rows, blocks]."""
+        return torch.tensor(numbers, device="cpu").view(self.shape)
 
     def on(self, device: torch.device) -> Scales:
         """As the operators take them. They are copied to each device once."""
@@ -65,8 +72,8 @@ class GivenScales:
         self._placed.setdefault(device, (scale, zeros if self.has_zero_point else None))
 
 
-def _read(given: Any, what: str) -> NDArray[np.float64]:
-    """A number, or a vector of them. That may have further dimensions of 1, as in [N, 1, 1, 1]."""
+def _read(given: Any, what: str, by_block: bool) -> tuple[NDArray[np.float64], tuple[int, ...]]:
+    """The numbers, and their shape. A vector may have further dimensions of 1, as in [N, 1, 1]."""
     is_real = isinstance(given, Tensor) and given.is_floating_point()
     given = given.double() if is_real else given  # NumPy has no bfloat16.
     try:
@@ -75,12 +82,16 @@ def _read(given: Any, what: str) -> NDArray[np.float64]:
         values = np.asarray(None)
     if values.dtype.kind not in "iuf":
         raise TypeError(f"{what} is {given!r:.80}; pass a real number, or a tensor of them")
+    if by_block and values.size > 1:
+        if values.ndim != 2:
+            raise ValueError(f"{what} has shape {list(values.shape)}; give it as [rows, blocks]")
+        return values.astype(np.float64).ravel(), values.shape
     if values.size == 0 or values.size != (len(values) if values.ndim else 1):
         raise ValueError(
             f"{what} has shape {list(values.shape)}; give one number, or one for each row as [N] "
             "or [N, 1]"
         )
-    return values.astype(np.float64).ravel()
+    return values.astype(np.float64).ravel(), (values.size,) if values.size > 1 else ()
 
 
 def _check(values: NDArray[np.float64], is_valid: NDArray[np.bool_], what: str, rule: str) -> None:

@@ -12,17 +12,17 @@ from approx_linear import multipliers
 from approx_linear.arithmetic import tracing
 from approx_linear.arithmetic.accumulator import Accumulator
 from approx_linear.arithmetic.adder import accumulator_from_state, accumulator_of
-from approx_linear.arithmetic.format import AUTO, Format, check_pickle_version, format_of
-from approx_linear.formats.codes import code_range
+from approx_linear.arithmetic.format import Format, check_pickle_version, format_of
+from approx_linear.arithmetic.format_text import AUTO
+from approx_linear.arithmetic.pairing import default_per, resolve_formats
 from approx_linear.multipliers import Multiplier, MultiplierLike
-from approx_linear.multipliers.builtin import exact_name
-from approx_linear.multipliers.circuit import ExactFloat
+from approx_linear.multipliers.float_table import FloatTable
 
 _PICKLE_VERSION = 1
 _NEXT_FIELD = re.compile(r";(?=\s*\w+\s*(?:[=:;]|$))")
 
-# The keyword that spells each format's `per`, and the `per` that the format has without one.
-_SPELLINGS = {"per_token": ("input_format", "tensor"), "per_channel": ("weight_format", "row")}
+# The keyword that spells each format's `per`, with that format's field and operand.
+_SPELLINGS = {"per_token": ("input_format", 0), "per_channel": ("weight_format", 1)}
 
 
 def _kind(restore: Callable[..., Any], read: Callable[[Any], Any]) -> dict[str, Any]:
@@ -59,6 +59,8 @@ class Arithmetic:
         _formats: tuple[Format, Format] | None = field(init=False)
         _text: str = field(init=False)
         _modelled: Accumulator | None = field(init=False)
+        _is_blocked: bool = field(init=False)
+        """Whether a format has blocks or floats. A row without blocks then counts as one."""
 
     def __init__(self, multiplier: "ArithmeticLike" = "exact", **fields: Any) -> None:
         self._build(multiplier, None, fields)
@@ -85,11 +87,13 @@ class Arithmetic:
 
     @property
     def per_token(self) -> bool:
-        return self.input_format is not None and self.input_format.per == "row"
+        format = self.input_format
+        return format is not None and (format.per == "row" or not format._takes_per)
 
     @property
     def per_channel(self) -> bool:
-        return self.weight_format is None or self.weight_format.per != "tensor"
+        format = self.weight_format
+        return format is None or (format.per or default_per(format, 1)) == "row"
 
     def _between_activations(self) -> "Arithmetic":
         """A second operand that is no weight has one scale a row whenever the first has."""
@@ -119,11 +123,16 @@ class Arithmetic:
         for keyword, (name, _) in _SPELLINGS.items():
             if keyword in changes or name in changes:
                 values[name] = _with_per(keyword, values[name], getattr(old, name, None), changes)
-        effective, formats = _resolve_formats(m, values["input_format"], values["weight_format"])
+        effective, formats = resolve_formats(m, values["input_format"], values["weight_format"])
         accumulator = values["accumulator"]
         if accumulator is not None:
             accumulator._check_suits(effective)
             accumulator = accumulator if accumulator._is_modelled(effective.is_float) else None
+        if accumulator is not None and isinstance(m._circuit, FloatTable):
+            raise ValueError(
+                f"the sums of {m.name!r}, a table over floats, are always exact; leave the "
+                f"accumulator '{accumulator}' out, or write the multiplier as a C function"
+            )
 
         # A file's multiplier is named for the file, but only its path parses back.
         if isinstance(found, Arithmetic):
@@ -131,7 +140,9 @@ class Arithmetic:
         else:
             text = found.name if found is given else str(given)
         derived = {"multiplier": m, "_effective": effective, "_formats": formats, "_text": text}
-        for name, value in {**values, **derived, "_modelled": accumulator}.items():
+        is_blocked = formats is not None and not (formats[0]._is_plain and formats[1]._is_plain)
+        sums = {"_modelled": accumulator, "_is_blocked": is_blocked}
+        for name, value in {**values, **derived, **sums}.items():
             object.__setattr__(self, name, value)
 
     def __str__(self) -> str:
@@ -221,7 +232,9 @@ def _with_per(
     keyword: str, format: Format | None, old: Format | None, changes: dict[str, Any]
 ) -> Format | None:
     """The format with the `per` that its keyword asks for, or else with that of the old one."""
-    name, default = _SPELLINGS[keyword]
+    if format is not None and not format._takes_per:
+        return format
+    name, operand = _SPELLINGS[keyword]
     own = None if format is None else format.per
     if keyword in changes:
         if not isinstance(changes[keyword], bool):
@@ -234,7 +247,7 @@ def _with_per(
                     f"scale for each {own}; leave {keyword} out, or give another {name}"
                 )
             return format
-        wanted = None if per == default else per
+        wanted = None if per == default_per(format, operand) else per
     elif own is not None:
         wanted = own
     else:
@@ -243,48 +256,3 @@ def _with_per(
     format = format if format.per == wanted else format._with(format.name, wanted)
     is_left_out = format.name == AUTO and format.per is None and format.asymmetric is None
     return None if is_left_out else format
-
-
-def _resolve_formats(
-    m: Multiplier, x: Format | None, w: Format | None
-) -> tuple[Multiplier, tuple[Format, Format] | None]:
-    """The multiplier that takes the operands, and their formats with nothing left out."""
-    if m.is_float:
-        named = [format for format in (x, w) if format is not None and format.name != AUTO]
-        if not named:
-            return m, None
-        if not isinstance(m._circuit, ExactFloat):
-            raise ValueError(
-                f"{m.name!r} multiplies floats, so it cannot take the format {named[0].name!r}; "
-                "leave the format out, or choose an integer multiplier"
-            )
-        if len(named) == 1:
-            raise ValueError(
-                f"'exact' has the format {named[0].name!r} for one operand and none for the other; "
-                "give both input_format and weight_format, use 'exact_int8', or pass "
-                "Arithmetic('exact') to drop the formats and multiply floats"
-            )
-        name = exact_name((named[0].bits, named[1].bits), (named[0].signed, named[1].signed))
-        m = tracing.from_text(_builtin, name)
-    return m, (_complete(x, m, 0, "per_token"), _complete(w, m, 1, "per_channel"))
-
-
-def _builtin(name: str) -> Multiplier:
-    return multipliers.multiplier(name)
-
-
-def _complete(format: Format | None, m: Multiplier, operand: int, keyword: str) -> Format:
-    (name, per), bits, signed = _SPELLINGS[keyword], m.bits[operand], m.signs[operand]
-    own = f"{'' if signed else 'u'}int{bits}"
-    if format is None:
-        return format_of(f"{own}:per={per}")
-    if format.name == AUTO:
-        return format._with(own, format.per or per)
-    (least, greatest), (low, high) = code_range(bits, signed), format.limits
-    if low < least or high > greatest:
-        raise ValueError(
-            f"{name} is {format.name!r}, whose codes run from {low} to {high}, but {m.name!r} "
-            f"takes {own} there, from {least} to {greatest}; choose a format within that range, or "
-            f"a multiplier with bits={format.bits} and signed={format.signed} for that operand"
-        )
-    return format if format.per else format._with(format.name, per)

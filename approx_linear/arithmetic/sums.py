@@ -15,6 +15,7 @@ Step = Callable[[Tensor, Tensor], Tensor]
 
 # A float sum of integers that reaches this counts as infinite, since int64 must hold it.
 _LARGEST_INTEGER = 2.0**61
+_FLOAT32 = Accumulator("float:format=float32")
 
 
 def accumulate(products: Tensor, accumulator: Accumulator | None, signed: bool) -> Tensor:
@@ -55,6 +56,11 @@ def with_overflows(values: Tensor, raw: Tensor) -> Tensor:
     limits = torch.iinfo(torch.int64)
     found = values.float().where(raw.abs() != limits.max, raw.float() * math.inf)
     return found.masked_fill_(raw == limits.min, torch.nan)
+
+
+def fused_multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a * b + c` of float32 tensors, rounded once. float64 holds the product exactly."""
+    return _rounded_sum(_FLOAT32, c.double(), a.double() * b.double()).float()
 
 
 def sum_range(bits: int, signed: bool) -> tuple[int, int]:

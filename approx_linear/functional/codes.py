@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from approx_linear.arithmetic import Operand
+from approx_linear.arithmetic.blocks import UNSCALED
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
 from approx_linear.multipliers import Multiplier
@@ -15,17 +16,36 @@ def encode(operand: Operand, m: Multiplier) -> Tensor:
     if values.dim() == 5:
         return encode(operand._replace(values=values.flatten(3)), m).view(values.shape)
     codes = operators.quantize(operand)
-    return codes.to(torch.int16) if is_wide(m.bits) else codes
+    return codes.to(torch.int16) if has_wide_codes(m) else codes
+
+
+def has_wide_codes(m: Multiplier) -> bool:
+    return not m.is_float and is_wide(m.bits)
+
+
+def encode_blocks(operand: Operand) -> Operand:
+    """Values [rows, K] with their codes, and scales that broadcast to [rows, blocks]."""
+    values, format = operand.values, operand.format
+    assert format is not None
+    if format.name not in UNSCALED:
+        return operators.quantize_blocks(operand)
+    one = values.new_ones((1, 1), dtype=torch.float32)
+    return Operand(values, format, one, None, values.detach().to(UNSCALED[format.name]))
 
 
 def with_codes(w: Operand, m: Multiplier) -> Operand:
-    """A second operand [N, ...] with its codes, and with a scale for each row.
+    """A second operand [N, ...] with its codes, and with a scale for each row or block.
 
     No code stands for NaN or Inf, so the scale carries them to the row's outputs.
     """
     if w.scale is None or w.codes is not None:
         return w
     values = w.values.detach()
+    if w.format is not None and not w.format._is_plain:
+        rows = encode_blocks(w._replace(values=values.flatten(1)))
+        assert rows.codes is not None
+        # A copy, since an unscaled format's codes may be the values themselves.
+        return rows._replace(values=w.values, codes=rows.codes.reshape(values.shape).clone())
     scale = w.scale.where(values.isfinite().flatten(1).all(1), torch.nan)
     zero_point = None if w.zero_point is None else w.zero_point.expand_as(scale).contiguous()
     return Operand(w.values, w.format, scale, zero_point, encode(w, m))

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.functional import gradients, lowering, operators
+from approx_linear.functional import blocks, gradients, lowering, operators
 from approx_linear.functional.settings import Settings
 from approx_linear.functional.window import AnyWindow, Transposed, is_planar, swap_channels
 from approx_linear.multipliers import Multiplier
@@ -77,6 +77,8 @@ def operands_of(
     formats = arithmetic._formats
     if formats is None:
         return Operand(x), Operand(w)
+    if arithmetic._is_blocked and isinstance(window, Transposed):
+        w_scales = w_codes = None  # Its blocks depend on which taps reach an output.
     if x_scales is None:
         x_scales = scales_of(x, formats[0], x.dim() - 1 if window is None else 1, "the input")
     if w_scales is None:
@@ -89,8 +91,8 @@ def scales_of(values: Tensor, format: Format, row_dims: int, name: str) -> Scale
     dims = row_dims if format.per == "row" else 0
     if format._given is None:
         return operators.scales(values, dims, format)
-    if dims:
-        format._check_rows(values.shape[:dims].numel(), name)
+    if format._varies_by_row:
+        format._check_rows(values.shape[:row_dims].numel(), name, values.shape[row_dims:].numel())
     return format._given.on(values.device)
 
 
@@ -105,6 +107,9 @@ def multiply(
     """Runs the operator, and records it for autograd. By default `dtype` is the operands'."""
     if dtype is None:
         dtype = output_dtype(x.values, w.values)
+    if settings.arithmetic._is_blocked:
+        is_recorded(x.values, w.values, bias)  # It refuses a tangent.
+        return blocks.multiply(x, w, bias, window, settings, dtype)
     if x.format is None or dtype is torch.float64:
         x, w = cast(x, dtype), cast(w, dtype)
         if x.format is None and _suits_torch(settings, x.values, w.values, window):

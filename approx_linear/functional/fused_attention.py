@@ -97,7 +97,8 @@ def _is_plain(site: Site) -> bool:
     formats = settings.arithmetic._formats
     if site.moves or site.report is not None or settings.arithmetic._modelled is not None:
         return False
-    return formats is not None and settings.kernel in (None, "factored")
+    is_plain = formats is not None and not settings.arithmetic._is_blocked
+    return is_plain and settings.kernel in (None, "factored")
 
 
 def _by_head(stack: Tensor) -> Tensor:

@@ -6,7 +6,13 @@ from typing import TypeAlias
 from torch import Tensor
 
 from approx_linear.functional.contraction import Contraction
-from approx_linear.functional.window import Transposed, Window, swap_channels
+from approx_linear.functional.window import (
+    Transposed,
+    Window,
+    check_channels,
+    check_steps,
+    swap_channels,
+)
 
 Size: TypeAlias = int | Sequence[int]
 
@@ -33,15 +39,7 @@ def arrange_conv(
     channels_last = axes > 1 and (_has_channels_last(x) or _has_channels_last(w))
     window = Window(strides, dilations, before, after, groups, channels_last)
     if axes == 3:  # The operator checks two axes itself, but would see these rearranged.
-        _check_steps(strides, dilations, before)
-        _check_channels(x, w, groups, w.shape[1] * groups)
-        spans = [(taps - 1) * step + 1 for taps, step in zip(w.shape[2:], dilations, strict=True)]
-        padded = [sum(sizes) for sizes in zip(before, x.shape[2:], after, strict=True)]
-        if any(span > size for span, size in zip(spans, padded, strict=True)):
-            raise ValueError(
-                f"the kernel spans {spans} pixels, but the padded input has only {padded}; use a "
-                "larger input or more padding"
-            )
+        window.check(x, w)
     return Contraction(x, w, bias, window, restore)
 
 
@@ -63,8 +61,8 @@ def arrange_conv_transpose(
         _sizes("padding", padding, axes, 0),
         _sizes("output_padding", output_padding, axes, 0),
     )
-    _check_steps(strides, dilations, cut + added)
-    _check_channels(x, w, groups, w.shape[0])
+    check_steps(strides, dilations, cut + added)
+    check_channels(x, w, groups, w.shape[0])
     if any(n >= max(s, d) for n, s, d in zip(added, strides, dilations, strict=True)):
         raise ValueError(
             f"output_padding is {output_padding!r}; make it smaller than the stride or the dilation"
@@ -128,28 +126,6 @@ def _named_padding(
         raise ValueError(f"padding is 'same' with a stride of {max(stride)}; pass it as numbers")
     totals = [(taps - 1) * step for taps, step in zip(kernel_size, dilation, strict=True)]
     return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
-
-
-def _check_steps(
-    stride: tuple[int, ...], dilation: tuple[int, ...], padding: tuple[int, ...]
-) -> None:
-    if min(stride + dilation) < 1 or min(padding) < 0:
-        raise ValueError(
-            f"got a stride of {min(stride)}, a dilation of {min(dilation)} and a padding of "
-            f"{min(padding)}; the first two must be positive and the padding not negative"
-        )
-
-
-def _check_channels(x: Tensor, w: Tensor, groups: int, taken: int) -> None:
-    if w.numel() == 0:
-        raise ValueError(f"the weight has shape {list(w.shape)}; give it at least one value")
-    if groups < 1 or w.shape[0] % groups != 0:
-        raise ValueError(f"groups is {groups}; choose a divisor of the weight's {w.shape[0]} rows")
-    if x.shape[1] != taken:
-        raise ValueError(
-            f"the input has {x.shape[1]} channels, but the weight takes {taken} with "
-            f"groups={groups}; put the channels right after the batch dimension"
-        )
 
 
 def _has_channels_last(images: Tensor) -> bool:

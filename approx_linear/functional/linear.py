@@ -72,6 +72,11 @@ class ApproxLinearFunction(ContractionFunction):
         gradient: Gradient = None,
     ) -> Tensor:
         settings = settings_of(multiplier, gradient, None, {})
+        if settings.arithmetic._is_blocked:
+            raise ValueError(
+                f"ApproxLinearFunction takes no format with blocks or floats, as in "
+                f"'{settings.arithmetic}'; call approx_linear.functional.linear"
+            )
         _check_operands(input, weight, bias)
         dtype = output_dtype(input, weight)
         x, w = (

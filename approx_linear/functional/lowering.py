@@ -4,6 +4,7 @@ Each output is one whole sum of the operator's, in the order of the weight's cha
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def _convolve(
 ) -> Tensor:
     """The values of `w` are its codes, if it has a format."""
     if isinstance(window, Transposed):
-        return _transposed(x, w, bias, window, settings, dtype)
+        return transposed(x, w, bias, window, settings, dtype, _convolve)
     if len(window.stride) == 3:
         return _volume(x, w, bias, window, settings, dtype)
     m, accumulator = settings.arithmetic._effective, settings.arithmetic._modelled
@@ -63,7 +64,7 @@ def _volume(
     accumulator = settings.arithmetic._modelled
     is_by_rows = accumulator is not None and accumulator.order == "channels_last"
     out = (_by_rows if is_by_rows else _by_slices)(x, padded, w, bias, window, settings, dtype)
-    out = out.clone(memory_format=_layout(window))
+    out = out.clone(memory_format=layout(window))
     if x.format is not None:  # No code stands for NaN or Inf.
         is_finite = torch.unflatten(values.isfinite(), 1, (window.groups, -1)).all(2)
         is_spoilt = window.patches(window.pad(~is_finite), taps).any((5, 6, 7, 8))
@@ -122,14 +123,16 @@ def _padded(codes: Tensor, zero_point: Tensor | None, window: Window) -> Tensor:
     return padded
 
 
-def _transposed(
+def transposed(
     x: Operand,
     w: Operand,
     bias: Tensor | None,
     window: Transposed,
     settings: Settings,
     dtype: torch.dtype,
+    ordinary: Callable[..., Tensor],
 ) -> Tensor:
+    """`ordinary` runs each ordinary convolution, and takes the arguments of `convolve`."""
     images, channels, axes = x.values.shape[0], w.values.shape[0], len(window.stride)
     sizes = [(axis, x.values.shape[2 + axis], w.values.shape[2 + axis]) for axis in range(axes)]
     ends = [max(window.reach(*s), window.padding[s[0]] + window.outputs(*s)) for s in sizes]
@@ -138,7 +141,7 @@ def _transposed(
         (images, channels, *shape),
         dtype=dtype,
         device=x.values.device,
-        memory_format=_layout(window),
+        memory_format=layout(window),
     )
     if bias is None:  # Some outputs may have no product.
         full.zero_()
@@ -149,13 +152,13 @@ def _transposed(
         count = math.prod(part.phases)
         own_bias = None if bias is None else bias[:, None].expand(-1, count).flatten()
         operands = x._replace(values=part.x), repeated(w, part.w, count)
-        out = _convolve(*operands, own_bias, part.window, settings, dtype)
+        out = ordinary(*operands, own_bias, part.window, settings, dtype)
         _place(out.flip(part.reversed_dims) if part.reversed_dims else out, part, full, window)
 
     out = full
     for size in sizes:
         out = out.narrow(2 + size[0], window.padding[size[0]], window.outputs(*size))
-    return full if out.shape == full.shape else out.clone(memory_format=_layout(window))
+    return full if out.shape == full.shape else out.clone(memory_format=layout(window))
 
 
 def _place(out: Tensor, part: phases.Part, full: Tensor, window: Transposed) -> None:
@@ -171,7 +174,7 @@ def _place(out: Tensor, part: phases.Part, full: Tensor, window: Transposed) -> 
     target.copy_(torch.unflatten(out, 1, (full.shape[1], *part.phases)).permute(0, 1, *order))
 
 
-def _layout(window: AnyWindow) -> torch.memory_format:
+def layout(window: AnyWindow) -> torch.memory_format:
     if not window.channels_last:
         return torch.contiguous_format
     return torch.channels_last_3d if len(window.stride) == 3 else torch.channels_last

@@ -3,14 +3,17 @@
 An operator's schema has no structs, so operands and windows are taken apart here and nowhere else.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.arithmetic import Accumulator, Format, Operand
 from approx_linear.arithmetic.activation import IDENTITY, Activation
+from approx_linear.arithmetic.blocks import fit_scales
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.arithmetic.tracing import native, native_accumulator
 from approx_linear.functional import shapes  # noqa: F401  (It registers the shape functions.)
@@ -25,6 +28,8 @@ _stack_terms, _unstack_terms = _OPS.stack_terms.default, _OPS.unstack_terms.defa
 _fused, _expand_weight = _OPS.fused.default, _OPS.expand_weight.default
 _attention = _OPS.attention.default
 _lookup_gradient = _OPS.lookup_gradient.default
+_quantize_blocks, _add_blocks = _OPS.quantize_blocks.default, _OPS.add_blocks.default
+_block_linear = _OPS.block_linear.default
 
 
 class Bound(NamedTuple):
@@ -142,6 +147,10 @@ def ranges(values: Tensor, dims: int = 0) -> Tensor:
 
 def scales(values: Tensor, dims: int, format: Format) -> Scales:
     """The scales and zero points that fit those ranges. A range, as values, is its own range."""
+    if not format._takes_per:  # Its scales are found with its codes, if it has any.
+        return values.new_empty(0, dtype=torch.float32), None
+    if format.is_float:
+        return fit_scales(ranges(values, dims), format._scheme)[0], None
     found = _call(_scales, _quantisable(values), dims, format.name, format.asymmetric)
     return found[0], found[1] if format.asymmetric else None
 
@@ -151,6 +160,45 @@ def quantize(operand: Operand) -> Tensor:
     values, *quantiser = _unpack(operand._replace(codes=None))
     codes: Tensor = _call(_quantize, _quantisable(values), *quantiser)
     return codes
+
+
+def quantize_blocks(operand: Operand) -> Operand:
+    """Values [rows, K] with their codes, and scales [rows, blocks] in place of those they had."""
+    values, format, scale, zero_point, _ = operand
+    assert format is not None
+    element, rule, block, asymmetric = format._scheme
+    how = element, block or max(values.shape[1], 1), rule, asymmetric
+    codes, *scales = _call(_quantize_blocks, _quantisable(values), scale, zero_point, *how)
+    return Operand(values, format, scales[0], scales[1] if asymmetric else None, codes)
+
+
+def add_blocks(total: Tensor, sums: Tensor, x_scale: Tensor, w_scale: Tensor) -> None:
+    """Adds the scaled sums [blocks, G, M, N] to the total, block after block."""
+    _call(_add_blocks, total, sums, x_scale, w_scale)
+
+
+def block_linear(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    multiplier: Multiplier,
+    kernel: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The codes x[G, M, K] by w[G, N, K] with their block scales, on Hopper."""
+
+    def unpack(operand: Operand) -> tuple[object, ...]:
+        _, format, scale, zero_point, codes = operand
+        assert format is not None
+        assert codes is not None
+        # The kernels load whole vectors, which a view into a larger tensor need not start on.
+        is_copied = is_compiling() or not codes.is_contiguous() or codes.data_ptr() % 16
+        codes = codes.clone(memory_format=torch.contiguous_format) if is_copied else codes
+        return codes, scale, zero_point, format._scheme.element, format.block or codes.shape[2]
+
+    circuit = native(multiplier, x.values.device)
+    out: Tensor = _call(_block_linear, *unpack(x), *unpack(w), bias, *circuit, kernel, dtype)
+    return out
 
 
 def dequantize(out: Tensor, operand: Operand, map: Tensor | None = None) -> None:
@@ -179,6 +227,14 @@ def lookup_gradient(grad: Tensor, own: Tensor, other: Operand, table: Tensor) ->
     """The gradient of the codes `own`, through a table that is indexed [other's code, own code]."""
     found: Tensor = _call(_lookup_gradient, grad, own, *_unpack(other)[:3], table)
     return found
+
+
+def uncounted() -> AbstractContextManager[object]:
+    """Hides corrections from `coverage` and other counters: they are no MACs of the model."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0:
+        return nullcontext()
+    hidden: AbstractContextManager[object] = _disable_current_modes()
+    return hidden
 
 
 def _products_per_value(x: Tensor, w: Tensor) -> int:

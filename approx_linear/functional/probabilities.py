@@ -14,7 +14,7 @@ from torch import Tensor
 
 from approx_linear.arithmetic import Format, Operand
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.functional import gradients, operators, zeros
+from approx_linear.functional import block_values, gradients, operators, zeros
 from approx_linear.functional.codes import encode
 from approx_linear.functional.contraction import (
     check_first_order,
@@ -56,7 +56,7 @@ def needs_range(site: Site) -> bool:
     formats = site.settings.arithmetic._formats
     if formats is None:
         return False
-    is_fitted = formats[0]._follows_range and formats[1].per == "tensor"
+    is_fitted = formats[0]._follows_range and not formats[1]._varies_by_row
     return site.moves or (is_fitted and site.stored is None)
 
 
@@ -70,7 +70,7 @@ def find_scales(site: Site, extent: Tensor, value: Tensor) -> tuple[Scales | Non
         return None, None
     check_formats(formats)
     p_scales, v_scales = site.stored_scales(extent, value)
-    if formats[1].per == "row":
+    if formats[1]._varies_by_row:
         if formats[0]._given is not None:
             raise ValueError(
                 f"the probabilities have the format '{formats[0]}', but each key's own scale is "
@@ -84,7 +84,7 @@ def find_scales(site: Site, extent: Tensor, value: Tensor) -> tuple[Scales | Non
 
 def check_formats(formats: tuple[Format, Format]) -> None:
     for format in formats:
-        if format._given is not None and format.per == "row":
+        if format._given is not None and (format.per == "row" or format._given.count > 1):
             raise ValueError(
                 f"attention has the format '{format}', but its rows are tokens, which differ from "
                 "call to call; give one scale, or pass per_token=True"
@@ -96,6 +96,8 @@ def prepare(site: Site, value: Tensor, scales: Scales | None) -> Values:
     arithmetic = site.settings.arithmetic
     if arithmetic._formats is None or scales is None:
         return Values(Operand(value.mT))
+    if arithmetic._is_blocked:
+        return Values(*block_values.prepare(site, value, scales))
     if value.dtype is torch.float64 and not site.in_float:
         value = value.float()
     (scale, zero_point), format, (groups, keys, _) = scales, arithmetic._formats[1], value.shape
@@ -125,6 +127,8 @@ def weigh(
     """
     settings, w = site.settings, values.w
     m, formats = settings.arithmetic._effective, settings.arithmetic._formats
+    if settings.arithmetic._is_blocked and values.factors is not None:
+        return block_values.weigh(site, p, scales, w, values.factors, dtype)
     if formats is None or values.factors is None:
         x = Operand(p)
     else:
@@ -159,7 +163,7 @@ def weigh(
 def may_be_diffuse(site: Site, keys: int, like: Tensor, scales: Scales | None) -> bool:
     """Whether to call `warn_if_diffuse`. It waits for a GPU, so only longer rows ask again."""
     settings, formats = site.settings, site.settings.arithmetic._formats
-    if scales is None or formats is None or torch.compiler.is_compiling():
+    if scales is None or formats is None or formats[0].is_float or torch.compiler.is_compiling():
         return False
     if (
         keys <= formats[0].limits[1]

@@ -38,9 +38,14 @@ def int_linear(
         raise TypeError(
             f"x is a {type(x).__name__} and w a {type(w).__name__}; pass tensors of codes"
         )
-    if formats is None:
+    if formats is None or m.is_float:
         raise ValueError(
             f"{m.name!r} multiplies floats; use linear, or an integer multiplier like 'exact_int8'"
+        )
+    if settings.arithmetic._is_blocked:
+        raise ValueError(
+            f"'{settings.arithmetic}' has blocks, whose sums need their scales; use linear, or "
+            "pass each block's codes with formats that have none"
         )
     if out_dtype not in (torch.int32, torch.int64):
         raise ValueError(f"out_dtype is {out_dtype}; pass torch.int32 or torch.int64")

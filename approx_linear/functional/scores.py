@@ -68,7 +68,7 @@ class Scores(NamedTuple):
     def with_codes(self) -> "Scores":
         """The same, with the keys quantised once for many blocks."""
         k, m = self.k, self.site.settings.arithmetic._effective
-        if k.format is None or self.site.in_float:
+        if k.format is None or self.site.in_float or self.site.settings.arithmetic._is_blocked:
             return self
         rows = with_codes(k._replace(values=k.values.flatten(0, 1)), m)
         assert rows.codes is not None

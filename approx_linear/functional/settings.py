@@ -9,6 +9,7 @@ import torch
 from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
 from approx_linear.functional.gradients import Gradient, check_gradient
 from approx_linear.functional.kernels import kernel_index
+from approx_linear.multipliers.float_table import FloatTable
 
 _OF_WEIGHTS = ("weight_format", "per_channel")
 _NAME = (str, type(None))
@@ -26,6 +27,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_gradient(self.gradient, self.arithmetic.effective_multiplier)
+        m = self.arithmetic.effective_multiplier
+        if isinstance(m._circuit, FloatTable) and str(self.gradient) == "approximate":
+            raise ValueError(
+                f"gradient is 'approximate', but {m.name!r} takes only scaled codes; pass 'ste'"
+            )
         object.__setattr__(self, "kernel_index", kernel_index(self.kernel))
 
 

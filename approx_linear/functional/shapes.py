@@ -104,6 +104,22 @@ def _quantize(values: Tensor, scale: Tensor, zero_point: Tensor | None, format: 
     )
 
 
+def _quantize_blocks(values: Tensor, *others: Any) -> list[Tensor]:
+    _, _, element, block, _, asymmetric = others
+    is_wide = "int" in element and int(element.partition("int")[2]) > 8
+    dtype = torch.int16 if is_wide else torch.int8 if element.startswith("int") else torch.uint8
+    shape = (values.shape[0], (values.shape[1] + block - 1) // block)
+    dtypes = [torch.float32, torch.int32] if asymmetric else [torch.float32]
+    codes = values.new_empty(values.shape, dtype=dtype)
+    return [codes, *(values.new_empty(shape, dtype=each) for each in dtypes)]
+
+
+def _block_linear(*arguments: Any) -> Tensor:
+    x, w = arguments[0], arguments[5]
+    out: Tensor = x.new_empty((*x.shape[:2], w.shape[1]), dtype=arguments[-1])
+    return out
+
+
 def _in_place(*arguments: object) -> None:
     return None
 
@@ -134,3 +150,6 @@ register_fake("approx_linear::mask_clipped", _in_place)
 register_fake("approx_linear::stack_terms", _stack_terms)
 register_fake("approx_linear::unstack_terms", _unstack_terms)
 register_fake("approx_linear::lookup_gradient", _lookup_gradient)
+register_fake("approx_linear::quantize_blocks", _quantize_blocks)
+register_fake("approx_linear::add_blocks", _in_place)
+register_fake("approx_linear::block_linear", _block_linear)

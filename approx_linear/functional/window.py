@@ -19,6 +19,26 @@ class Window(NamedTuple):
     channels_last: bool = False
     """The layout of the output."""
 
+    def outputs(self, sizes: Sequence[int], kernel_size: Sequence[int]) -> list[int]:
+        """Along each axis."""
+        axes = zip(sizes, kernel_size, *self[:4], strict=True)
+        return [(b + n + a - (k - 1) * d - 1) // s + 1 for n, k, s, d, b, a in axes]
+
+    def check(self, x: Tensor, w: Tensor) -> None:
+        """Whether it can move the filters w over the batch x."""
+        check_steps(self.stride, self.dilation, self.padding_before)
+        check_channels(x, w, self.groups, w.shape[1] * self.groups)
+        spans = [
+            (taps - 1) * step + 1 for taps, step in zip(w.shape[2:], self.dilation, strict=True)
+        ]
+        sides = zip(self.padding_before, x.shape[2:], self.padding_after, strict=True)
+        padded = [sum(sizes) for sizes in sides]
+        if any(span > size for span, size in zip(spans, padded, strict=True)):
+            raise ValueError(
+                f"the kernel spans {spans} pixels, but the padded input has only {padded}; use a "
+                "larger input or more padding"
+            )
+
     def pad(self, images: Tensor, value: int = 0) -> Tensor:
         pairs = zip(self.padding_before[::-1], self.padding_after[::-1], strict=True)
         sides = [side for pair in pairs for side in pair]
@@ -87,3 +107,25 @@ def is_planar(window: AnyWindow) -> TypeGuard[Window]:
 def swap_channels(weight: Tensor, groups: int) -> Tensor:
     """A transposed convolution's weight [C, N / groups, ...] as [N, C / groups, ...], or back."""
     return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def check_steps(
+    stride: tuple[int, ...], dilation: tuple[int, ...], padding: tuple[int, ...]
+) -> None:
+    if min(stride + dilation) < 1 or min(padding) < 0:
+        raise ValueError(
+            f"got a stride of {min(stride)}, a dilation of {min(dilation)} and a padding of "
+            f"{min(padding)}; the first two must be positive and the padding not negative"
+        )
+
+
+def check_channels(x: Tensor, w: Tensor, groups: int, taken: int) -> None:
+    if w.numel() == 0:
+        raise ValueError(f"the weight has shape {list(w.shape)}; give it at least one value")
+    if groups < 1 or w.shape[0] % groups != 0:
+        raise ValueError(f"groups is {groups}; choose a divisor of the weight's {w.shape[0]} rows")
+    if x.shape[1] != taken:
+        raise ValueError(
+            f"the input has {x.shape[1]} channels, but the weight takes {taken} with "
+            f"groups={groups}; put the channels right after the batch dimension"
+        )

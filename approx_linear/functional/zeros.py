@@ -5,12 +5,10 @@ again, as exact integers and before any scale applies. A modelled sum cannot be 
 there the zeros select an added row of the table, which gives 0.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from approx_linear.arithmetic import Operand, resolve
 from approx_linear.arithmetic.sums import with_overflows
@@ -79,7 +77,7 @@ def contract(
     else:
         raw = sums(codes, w.codes, m, settings.kernel_index, accumulator)
     bracket = raw
-    with _uncounted():
+    with operators.uncounted():
         if zero_points is not None:
             zero_points = zero_points.to(w.codes.dtype)
             bracket = bracket - sums(codes, zero_points)
@@ -127,7 +125,7 @@ def _gated(circuit: Circuit) -> Multiplier:
 def float_products(x: Tensor, w: Tensor, m: Multiplier, dtype: torch.dtype) -> Tensor:
     """What the zeros of x[G, M, K] add to its contraction with w[G, N, K] by a float multiplier."""
     column = w.detach().to(dtype).reshape(-1, 1)
-    with _uncounted():
+    with operators.uncounted():
         idle = operators.contract(
             Operand(column.new_zeros(1, 1)), Operand(column), None, None, m, dtype
         )
@@ -147,11 +145,3 @@ def weight_gradient(
     assert slopes is not None
     scale = x.scale if x.scale.numel() == 1 else x.scale.view(groups, rows, 1)
     return slopes * ((grad * scale).mT @ is_zero.float())
-
-
-def _uncounted() -> AbstractContextManager[object]:
-    """Hides the corrections from `coverage` and other counters: they are no MACs of the model."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0:
-        return nullcontext()
-    hidden: AbstractContextManager[object] = _disable_current_modes()
-    return hidden

@@ -157,7 +157,10 @@ def _range(
     if method == "percentile":
         return statistics.percentile_range(percentile)
     formats = layer.arithmetic.formats
-    return statistics.least_error_range(Format("int8") if formats is None else formats[operand])
+    format = Format("int8") if formats is None else formats[operand]
+    if format.is_float:  # Its relative error is the same under any scale, so a cut only clips.
+        return statistics.full_range()
+    return statistics.least_error_range(format)
 
 
 def freeze(model: Model) -> Model:

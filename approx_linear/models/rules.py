@@ -220,7 +220,10 @@ TABLE = (
     Rule(
         (),
         None,
-        {"approx_linear::conv2d": lambda args, out: out.numel() * math.prod(args[4].shape[1:])},
+        {
+            "approx_linear::conv2d": lambda args, out: out.numel() * math.prod(args[4].shape[1:]),
+            "approx_linear::block_linear": lambda args, out: out.numel() * args[0].shape[2],
+        },
     ),
     Rule(
         (F.scaled_dot_product_attention,),

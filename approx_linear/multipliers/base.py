@@ -13,6 +13,7 @@ from approx_linear.formats import rtl
 from approx_linear.formats.codes import Signs, check_bits, check_signs, describe_operands
 from approx_linear.multipliers import pickling, saving, wrappers
 from approx_linear.multipliers.circuit import Circuit, Native
+from approx_linear.multipliers.float_table import FloatTable
 from approx_linear.multipliers.floats import MantissaTable, format_name
 from approx_linear.multipliers.gradients import Tables, check_has_table, own_tables
 from approx_linear.multipliers.metrics import Metrics
@@ -115,6 +116,23 @@ class Multiplier:
         """
         circuit = MantissaTable(table, format_name(format), bool(subnormals))
         return Multiplier(circuit, name or "", power_mw, area_um2, delay_ns)
+
+    @staticmethod
+    def from_float_table(
+        table: Any,
+        formats: str | tuple[str, str],
+        *,
+        name: str | None = None,
+        power_mw: float | None = None,
+        area_um2: float | None = None,
+        delay_ns: float | None = None,
+    ) -> "Multiplier":
+        """The multiplier on narrow floats whose products are the real numbers `table[x, w]`.
+
+        Both indices are bit patterns. `formats` is "e4m3", "e5m2", "e3m2", "e2m3" or "e2m1", for
+        both operands or as (activation, weight).
+        """
+        return Multiplier(FloatTable(table, formats), name or "", power_mw, area_um2, delay_ns)
 
     @property
     def signed(self) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from approx_linear.formats.codes import check_bits, check_signs, signed_argument
 from approx_linear.multipliers import compiled
 from approx_linear.multipliers.circuit import Circuit, ExactFloat
+from approx_linear.multipliers.float_table import FloatTable
 from approx_linear.multipliers.floats import FloatFormula, Format, MantissaTable
 from approx_linear.multipliers.magnitudes import SignMagnitudeArray
 from approx_linear.multipliers.ones_complement import OnesComplementDrum
@@ -83,6 +84,11 @@ _KINDS = {
         lambda c: ({"formula": c.kind, "format": dataclasses.astuple(c.format)}, {}),
         lambda fields, _: FloatFormula(fields["formula"], Format(*fields["format"])),
     ),
+    "float_table": _Kind(
+        FloatTable,
+        lambda c: ({"formats": c.formats}, {"table": c.table()}),
+        lambda fields, tensors: FloatTable(tensors["table"], fields["formats"]),
+    ),
     "mantissa_table": _Kind(
         MantissaTable,
         lambda c: (
@@ -114,6 +120,6 @@ def read_circuit(fields: Fields, tensors: Tensors) -> Circuit:
         )
     circuit = _KINDS[kind].read(fields, tensors)
     # Equal products are not enough: a table must not turn into a model that needs its source.
-    has_table = isinstance(circuit, Table | MantissaTable)
+    has_table = isinstance(circuit, Table | MantissaTable | FloatTable)
     identity = circuit.fingerprint if has_table else _KINDS[kind].write(circuit)[0]
     return _loaded.setdefault(f"{kind} {identity}", circuit)

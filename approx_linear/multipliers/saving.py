@@ -13,6 +13,7 @@ from approx_linear.formats.records import State, TruthTable
 from approx_linear.formats.rtl import Rtl, identifier
 from approx_linear.formats.tables import approxtrain, writing
 from approx_linear.multipliers.compiled import CompiledInteger
+from approx_linear.multipliers.float_table import FloatTable
 from approx_linear.multipliers.floats import FloatCircuit
 from approx_linear.multipliers.parts import Parts, write_parts
 from approx_linear.multipliers.table import Table
@@ -60,6 +61,8 @@ def _state(parts: Parts) -> State:
 
 
 def _truth_table(parts: Parts) -> TruthTable:
+    if isinstance(parts.circuit, FloatTable):
+        raise ValueError(f"this layout holds integers, and {parts.name!r} is a table over floats")
     tables = parts.gradients
     gradients = (tables[0].numpy(), tables[1].numpy()) if tables else None
     return TruthTable(parts.circuit.table().numpy(), parts.circuit.signs, gradients)

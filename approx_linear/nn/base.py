@@ -174,7 +174,8 @@ class ApproxModule(Configurable, RangeHolder):
 
     def _is_exact(self) -> bool:
         """Whether it multiplies as after `_make_exact`."""
-        return isinstance(self.arithmetic.effective_multiplier._circuit, ExactFloat)
+        a = self.arithmetic
+        return isinstance(a.effective_multiplier._circuit, ExactFloat) and a.formats is None
 
     def _own_weight(self) -> Tensor | None:
         """The parameter that `freeze` prepares. A parametrised weight is not one."""
@@ -288,7 +289,8 @@ class ApproxModule(Configurable, RangeHolder):
         is_fitted = (
             known is not None and known.scales[0] is not None and known.scales[0][0] is x.scale
         )
-        if is_fitted or (x.format._given is not None and x.format.per == "tensor"):
+        is_fixed = is_fitted or (x.format._given is not None and x.format.per == "tensor")
+        if is_fixed and not state.effective.arithmetic._is_blocked:
             bound = bind(x, w, state.effective)
             fitted = known if is_fitted else None
             replay = Replay(bound, frozen.source, frozen.version, fitted, x.values.device)

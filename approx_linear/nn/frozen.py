@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
-from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
-from approx_linear.functional.codes import with_codes
+from approx_linear.functional.codes import has_wide_codes, with_codes
 from approx_linear.functional.contraction import is_distributed, scales_of
 
 is_capturing = torch.cuda.is_current_stream_capturing
@@ -105,8 +104,6 @@ def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:
     """Whether this arithmetic would give the same codes."""
     if frozen is None or arithmetic.formats is None:
         return False
-    is_stored_wide = frozen.codes.dtype is torch.int16
-    return (frozen.format, is_stored_wide) == (
-        arithmetic.formats[1],
-        is_wide(arithmetic.effective_multiplier.bits),
-    )
+    format, is_stored_wide = arithmetic.formats[1], frozen.codes.dtype is torch.int16
+    is_wide = has_wide_codes(arithmetic.effective_multiplier) or format.bits > 8
+    return frozen.format == format and (is_stored_wide == is_wide or not format._is_plain)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias, get_args
 
 from approx_linear.arithmetic import Arithmetic
-from approx_linear.arithmetic.format import AUTO
+from approx_linear.arithmetic.format_text import AUTO
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.base import SIGN_MAGNITUDE
 from approx_linear.study.candidates import Candidate, named_apart

@@ -14,6 +14,28 @@ __device__ __forceinline__ uint32_t word(const uint4& v, int i) {
   return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
+// Unlike __byte_perm, this can fill a byte with the sign of another.
+__device__ __forceinline__ uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+  return result;
+}
+
+// Loads the entries for one row's chunk of codes. At its j-th turn, lane l takes k = j ^ l % 8.
+__device__ __forceinline__ void look_up(const char* panel, uint2 codes, uint4 (&entries)[8]) {
+  const uint32_t turn = threadIdx.x % kPanelChunk;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t ordered = permute(codes.x, codes.y, (0x3210 + 0x4444 * half) ^ turn * 0x1111);
+    const uint32_t offsets = (0x30201000 + 0x40404040 * half) ^ turn * 0x10101010;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t address = permute(ordered, offsets, 0xcc04 + 0x11 * j);  // code << 8 | k << 4
+      entries[4 * half + j] = *reinterpret_cast<const uint4*>(panel + address);
+    }
+  }
+}
+
 struct ShortEntries {
   static constexpr int kBytes = 2;
 

@@ -69,6 +69,7 @@ def can_be_fused(layer: nn.Module) -> bool:
         return False
     return (
         arithmetic._stated().keys() <= _FIELDS
+        and not arithmetic._is_blocked
         and all(format._parameters().keys() <= _PARAMETERS for format in formats)
         and formats[0].per == "tensor"
         and (formats[0]._given is not None or layer.ranges is not None)
