@@ -130,6 +130,8 @@ def test_a_table_over_floats(tmp_path):
     values = NARROW_FLOATS["e2m1"].decode(torch.arange(16))
     m = al.Multiplier.from_float_table(values[:, None] * values.abs(), "e2m1")
     assert (m(1.5, -3.0), m.swapped()(1.5, -3.0)) == (4.5, -4.5)
+    ones = al.Multiplier.from_float_table(torch.ones(16, 16), "e2m1").skip_zeros()
+    assert ones(torch.tensor([0.0, -0.0, 1]), 2.0).tolist() == [0, 0, 1]
     m.save(tmp_path / "m.npz")
     assert al.load(tmp_path / "m.npz") == m == pickle.loads(pickle.dumps(m))
     assert al.load(Path(__file__).parent / "data" / "float_table_v2.npz") == m

@@ -309,8 +309,9 @@ def test_recurrent_layers_hold_their_codes():
 def test_studies_and_test_vectors(tmp_path):
     model, x = network()
     target = model(x).detach()
-    result = al.sweep(model, [W4A8, MXFP4], lambda m: -(m(x) - target).abs().mean().item())
+    result = al.sweep(model, [W4A8, MXFP4, NVFP4], lambda m: -(m(x) - target).abs().mean().item())
     assert any("mxfp4" in row.formats and -0.1 < row.score < 0 for row in result.rows)
+    assert NVFP4.replace("float_mitchell", "exact") in [row.name for row in result.rows]
     al.convert(model, W4A8)
     assert sum(h.macs for h in al.workload(model, [x]).values()) == 27648 + 9216 + 5760
     al.export_vectors(model, "4", x, tmp_path)

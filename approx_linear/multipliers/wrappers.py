@@ -6,6 +6,7 @@ from approx_linear.formats import rtl
 from approx_linear.formats.codes import MAX_TABLE_BITS, all_codes
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.compiled import Compiled
+from approx_linear.multipliers.float_table import FloatTable
 from approx_linear.multipliers.gradients import Tables
 from approx_linear.multipliers.magnitudes import SignMagnitudeArray, signed_formula
 from approx_linear.multipliers.table import Table
@@ -42,6 +43,10 @@ def sign_magnitude_rtl(core: rtl.Rtl, wrapped: Circuit) -> rtl.Rtl:
 def skip_zeros(circuit: Circuit, gradients: Tables | None) -> tuple[Circuit, Tables | None]:
     if isinstance(circuit, Compiled) and not isinstance(circuit, SignMagnitudeArray):
         return circuit.wrapped("skip_zeros"), None
+    if isinstance(circuit, FloatTable):
+        products = circuit.table()  # Each operand has a zero of either sign.
+        products[:: len(products) // 2] = products[:, :: products.shape[1] // 2] = 0
+        return FloatTable(products, circuit.formats), None
     if not isinstance(circuit, Table):
         return circuit, gradients  # Formulas and floats give zero for a zero operand already.
     products = circuit.table()

@@ -27,7 +27,11 @@ def baselines_for(
 ) -> list[Candidate]:
     """The exact built-in in each candidate's formats, with exact sums, unless it is a candidate."""
     values = [c.value for c in candidates if c.value is not None]
-    twins = [_twin(value) for value in values if not circuit_of(value).is_float]
+    twins = [
+        _twin(Arithmetic(value) if circuit_of(value).is_float else value)
+        for value in values
+        if Arithmetic(value).formats is not None
+    ]
     names = [candidate.name for candidate in candidates]
     # "exact" with integer formats is its own twin, under another name.
     present = {v.replace(multiplier=circuit_of(v)) for v in values if isinstance(v, Arithmetic)}
@@ -66,6 +70,13 @@ def _narrower(
 
 
 def _twin(value: Arithmetic | Multiplier) -> Arithmetic | Multiplier:
+    if isinstance(value, Arithmetic) and value.formats and circuit_of(value).is_float:
+        stated = (value.input_format, value.weight_format)
+        x, w = (
+            own if own and own.name == whole.name else whole
+            for own, whole in zip(stated, value.formats, strict=True)
+        )
+        return Arithmetic("exact", input_format=x, weight_format=w)
     exact = exact_twin(circuit_of(value))
     if isinstance(value, Arithmetic):
         return value.replace(multiplier=exact, accumulator=None)

@@ -39,8 +39,8 @@ static_assert(sizeof(Shared::Slot) % 1024 == 0, "the swizzle needs aligned slots
   "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
 
 // One slice of 64 rows by 128 columns, in int8 or float16. Unless it `adds`, the sums start anew.
-__device__ __forceinline__ void multiply_slice(uint32_t (&d)[kSums], uint64_t x, uint64_t w,
-                                               int adds) {
+[[maybe_unused]] __device__ __forceinline__ void multiply_slice(uint32_t (&d)[kSums], uint64_t x,
+                                                                uint64_t w, int adds) {
   asm volatile(
       "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" AL_REGISTERS "}, %64, %65, adds;\n}"
@@ -48,8 +48,8 @@ __device__ __forceinline__ void multiply_slice(uint32_t (&d)[kSums], uint64_t x,
       : "l"(x), "l"(w), "r"(adds));
 }
 
-__device__ __forceinline__ void multiply_slice(float (&d)[kSums], uint64_t x, uint64_t w,
-                                               int adds) {
+[[maybe_unused]] __device__ __forceinline__ void multiply_slice(float (&d)[kSums], uint64_t x,
+                                                                uint64_t w, int adds) {
   asm volatile(
       "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" AL_REGISTERS
@@ -65,7 +65,7 @@ __device__ __forceinline__ void multiply_slice(float (&d)[kSums], uint64_t x, ui
 
 // The address in units of 16 bytes, 1,024 bytes between groups of 8 lines, and the 128-byte
 // swizzle.
-__device__ __forceinline__ uint64_t swizzled_at(uint32_t address) {
+[[maybe_unused]] __device__ __forceinline__ uint64_t swizzled_at(uint32_t address) {
   return uint64_t{64 | 1 << 30} << 32 | ((address >> 4 & 0x3fff) | 1 << 16);
 }
 
@@ -84,7 +84,7 @@ struct Tile {
   }
 };
 
-__device__ __forceinline__ void fetch(const BlockGemm& gemm, Shared& shared) {
+[[maybe_unused]] __device__ __forceinline__ void fetch(const BlockGemm& gemm, Shared& shared) {
   const Tile tile(gemm);
   const int steps = gemm.steps(), blocks = gemm.blocks(), slices = gemm.slices();
   const int x_bytes = kBlockRows * gemm.param_bytes(), w_bytes = kBlockColumns * gemm.param_bytes();
@@ -113,10 +113,10 @@ __device__ __forceinline__ void fetch(const BlockGemm& gemm, Shared& shared) {
 }
 
 // A thread's sums are those of two rows, 8 apart, and of two adjacent columns in every eight.
-__device__ __forceinline__ int first_row() {
+[[maybe_unused]] __device__ __forceinline__ int first_row() {
   return threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4;
 }
-__device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
+[[maybe_unused]] __device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
 // Adds the sums of the slot's block number `index` to the totals.
 template <bool kIsAffine, class Sum>
