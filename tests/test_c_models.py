@@ -225,3 +225,43 @@ def test_cpp(tmp_path):
         al.load(CPP)
     wide = al.load(CPP, parameters={"K": 2})
     assert (wide.bits, wide(-30001, 20000)) == ((16, 16), -30004 * 20000)
+
+
+def test_a_wide_cpp_model_runs_in_the_kernels(device):
+    m = al.load(
+        """#include <algorithm>
+        #include <cstdint>
+        #include <cstdlib>
+        namespace lab { template <int K> constexpr int cut(int v) { return v >> K << K; }
+        template <int K> std::int32_t rough(std::int16_t x, std::int16_t w) {
+          const auto size = static_cast<int>(std::max(std::abs(x), std::abs(w)));
+          return (size > 255 ? cut<K>(x) : x) * w; } }""",
+        parameters={"K": 3},
+    )
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randint(-(1 << 15), 1 << 15, (n, 40), generator=generator) for n in (5, 7))
+    x[0], w[0] = x[0] >> 8, w[0] >> 8
+    a = x[:, None]
+    expected = (torch.where(a.abs().maximum(w.abs()) > 255, a >> 3 << 3, a) * w).sum(-1)
+    found = al.functional.int_linear(x.to(device), w.to(device), m, out_dtype=torch.int64)
+    assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "result", "product"),
+    [
+        ("float16", "uint16_t", "x + w - 0x3c00"),
+        ("float8_e4m3fn", "uint8_t", "x + w - 0x38"),
+        ("bfloat16", "uint32_t", "(uint32_t)(x + w - 0x3f80) << 16"),
+    ],
+)
+def test_a_model_on_the_patterns_of_floats_runs_in_the_kernels(format, result, product, device):
+    operand = "uint8_t" if "8" in format else "uint16_t"
+    m = al.load(f"{result} f({operand} x, {operand} w) {{ return {product}; }}", format=format)
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randint(8, 32, (n, 40), generator=generator) / 8 for n in (5, 7))
+    x[::2] *= -1
+    # Adding the patterns is Mitchell's product, and these sums are exact in any order.
+    expected = al.multiplier(f"float_mitchell:format={format}")(x[:, None], w).sum(-1)
+    found = al.functional.linear(x.to(device), w.to(device), multiplier=m)
+    assert torch.equal(found.cpu(), expected)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from toy_studies import Closeness, inputs, masking, network
 
 import approx_linear as al
@@ -160,3 +161,24 @@ def test_one_command_leads_from_parameterised_verilog_to_the_paper(tmp_path, mon
     assert {*own, "best"} <= {line[0] for line in cells(Path("table.tex").read_text())}
     chosen = set(al.Assignment.load("best.json").values())
     assert set(map(al.load, Path("rtl").iterdir())) == chosen
+
+
+def test_every_other_result_writes_its_table(tmp_path):
+    m = al.Multiplier.from_function(lambda x, w: x * w + 2, 4, name="50%_off")
+    model = al.convert(torch.nn.Sequential(torch.nn.Linear(256, 8, bias=False)), m)
+    torch.nn.init.ones_(model[0].weight)
+    x = torch.eye(4, 256)
+    seen = al.workload(model, [x], accumulators=["wrap:bits=8"], progress=False)
+    cost = al.Cost(1234.5, 0.5, 2e-5, {"area": "um2", "delay": "ns", "energy": "fJ"}, "ABC", {})
+    rows = {
+        r"0 & Linear & 8,192 & 50\%\_off &": al.coverage(model, x),
+        r"0 & signed 4x4 & 8,192 & 99.6\% & 0.0\% & 11 & 100.000\% \\": seen,
+        r"0 & 50\%\_off & x, w &": al.recover(model, [x], progress=False),
+        r"2 & 2 & 100.00\% &": m.metrics(),
+        r"1,234 & 0.5 & $2 \times 10^{-5}$ \\": cost,
+        r"a\_b & 50\%\_off \\" + "\n" + r"c & float \\": al.Assignment({"a_b": m, "c": None}),
+    }
+    for row, result in rows.items():
+        text = result.to_latex(tmp_path / "table.tex")
+        assert f"\\midrule\n{row}" in text
+        assert (tmp_path / "table.tex").read_text() == text

@@ -46,6 +46,26 @@ def test_circuits_with_equal_products_keep_their_own_costs():
     assert rows[0].energy != rows[1].energy == 1
 
 
+def test_adders_are_synthesised_with_the_multipliers():
+    head = "module add(input [7:0] a, b, output [8:0] s); assign s = "
+    circuit = al.load_adder(head + "(a & 248) + (b & 248) | (a | b) & 7; endmodule", power_mw=99)
+    model = al.load_adder("int add(uint8_t a, uint8_t b) { return a + b; }")
+    adders = {"circuit": circuit, "model": model, "half": "float:format=float16"}
+    adders |= {text: text for text in ("wrap:bits=12", "saturate:bits=12", "loa:low=6")}
+    given = {name: al.Arithmetic("exact_int4", accumulator=a) for name, a in adders.items()}
+    with pytest.warns(UserWarning, match="the energy of model, half is unknown: .* no gates"):
+        result = sweep(given, synthesize=True)
+    rows = {row.name: row for row in result.rows}
+    energy = {name: row.energy for name, row in rows.items()}
+    assert "multiplier and adder synthesised" in result.setup.energy.label
+    assert (energy["model"], energy["half"], energy["exact_int4"]) == (None, None, 1)
+    alone = rows["wrap:bits=12"].cost.energy / result.setup.energy.unit
+    assert rows["wrap:bits=12"].cost == al.synthesize("exact_int4")
+    assert alone < energy["wrap:bits=12"] < energy["saturate:bits=12"]
+    assert energy["wrap:bits=12"] < energy["loa:low=6"] < energy["circuit"] < 1
+    assert "adders are not counted" in str(sweep(given["half"], synthesize=True))
+
+
 def test_a_model_with_formats_of_its_own_gets_narrower_rows_too():
     model = al.convert(network(), al.Arithmetic("exact_int4", weight_format="int4"))
     rows = al.sweep(model, ROUGH, Closeness(), synthesize=True, **QUIET).rows

@@ -13,9 +13,12 @@ import pytest
 import torch
 
 import approx_linear as al
+from approx_linear.analysis import additions
+from approx_linear.analysis.synthesis import Flow
+from approx_linear.arithmetic.sums import integer_step
 from approx_linear.formats.cells import liberty as liberty_files
 from approx_linear.formats.cells.logic import truth_table
-from approx_linear.formats.codes import edge_case_codes
+from approx_linear.formats.codes import all_pairs, edge_case_codes
 from approx_linear.multipliers.state import from_state, to_state
 from approx_linear.toolchain import child
 
@@ -209,6 +212,18 @@ def test_an_adder_switches_under_the_running_sum_of_a_workloads_products():
     assert 0 < found.energy == expected.energy < al.synthesize(adder).energy
 
 
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("text", ["wrap:bits=6", "saturate:bits=6", "saturate:bits=9", "loa:low=3"])
+def test_an_accumulators_gates_take_its_step(text, signed):
+    accumulator, m = al.Accumulator(text), al.multiplier(f"exact:bits=4,signed={signed}")
+    (gates,) = additions._parts(accumulator, m).values()
+    width = gates.output_bits
+    s, p = (c.ravel() for c in all_pairs((min(width, 9), 8), signed))
+    found, _ = Flow(None).netlist(gates, text).run(s, p)
+    expected = integer_step(accumulator, signed)(torch.from_numpy(s), torch.from_numpy(p))
+    assert np.array_equal(found, expected.numpy() % (1 << width))
+
+
 def test_a_loop_of_sums_costs_what_its_array_does():
     looped = al.load("""module m(input [4:0] x, w, output reg [9:0] p); integer i, j;
         always @* begin p = 0;
@@ -221,7 +236,8 @@ def test_a_loop_of_sums_costs_what_its_array_does():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (("lmul",), ValueError, "multiplies floats"),
+        (("exact",), ValueError, "has no format"),
+        (("lmul", None, al.Workload({})), TypeError, "multiplies floats"),
         ((al.Multiplier.from_function(torch.mul, 2),), ValueError, "has no gates"),
         (("exact_int2", 45), TypeError, "liberty is 45"),
         (("exact_int2", "missing.lib"), FileNotFoundError, "missing.lib"),
@@ -288,7 +304,7 @@ def test_every_builtins_verilog_gives_its_products_in_a_simulator(tmp_path):
     ],
 )
 def test_a_builtin_loads_back_equal(name, tmp_path):
-    al.multiplier(name).save(tmp_path / "design.v")
+    al.multiplier(name).replace(name="from_gates").save(tmp_path / "design.v")
     assert al.load(tmp_path / "design.v") == al.multiplier(name)
 
 

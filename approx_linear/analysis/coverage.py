@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import jit, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from approx_linear import _C
-from approx_linear.formats.names import printable
+from approx_linear.formats.latex import Table, Tabular
 from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import recipe_of
 from approx_linear.models.parents import keep_unfused
@@ -50,7 +49,7 @@ class Row:
 
 
 @dataclass(frozen=True, repr=False)
-class Coverage:
+class Coverage(Tabular):
     """The multiply-accumulates of one forward pass. It prints as a table."""
 
     rows: tuple[Row, ...]
@@ -67,23 +66,22 @@ class Coverage:
         """Those that stayed in float."""
         return sum(row.macs for row in self.rows if row.multiplier is None)
 
-    def __repr__(self) -> str:
-        lines: list[tuple[str, ...]] = [
-            ("Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats")
-        ]
+    def _table(self) -> Table:
+        lines = []
         for row in self.rows:
             unconverted = "exact (integer)" if row.formats else "exact (float)"
             how = (row.multiplier or unconverted, row.kernel or "-", row.formats or "-")
-            cells = row.name or "(model)", row.type, f"{row.macs:,}", *how
-            lines.append(tuple(map(printable, cells)))
+            lines.append((row.name or "(model)", row.type, f"{row.macs:,}", *how))
         approximate, exact = self.approximate_macs, self.exact_macs
         share = 10_000 * approximate // max(1, approximate + exact)  # Only all is 100%.
-        total = f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"
+        notes = [f"{approximate:,} approximate MACs ({share / 100:g}%), {exact:,} exact"]
         if self.uncounted:
-            total += f"\nNot counted, so the share may be lower: {', '.join(self.uncounted)}"
-        sides = "left", "left", "right"
-        table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
-        return f"{table}\n{total}"
+            notes.append(f"Not counted, so the share may be lower: {', '.join(self.uncounted)}")
+        headings = "Layer", "Type", "MACs", "Multiplier", "Kernel", "Formats"
+        return Table(headings, [lines], {0, 1, 3, 4, 5}, notes)
+
+    def __repr__(self) -> str:
+        return self._table().text()
 
 
 def coverage(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Coverage:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import Tensor, nn
 
 from approx_linear.analysis.histograms import Histogram
@@ -15,7 +14,7 @@ from approx_linear.analysis.passes import Passes, accumulate
 from approx_linear.analysis.wiring import choose_wiring, split_error
 from approx_linear.analysis.workloads import record
 from approx_linear.formats.codes import all_codes
-from approx_linear.formats.names import printable
+from approx_linear.formats.latex import MISSING, Table, Tabular
 from approx_linear.functional.contraction import multiply_exactly
 from approx_linear.models.batches import Forward
 from approx_linear.models.norms import keep_original, norms, read_statistics, restore_original
@@ -44,24 +43,26 @@ class Row:
 
 
 @dataclass(frozen=True, repr=False)
-class Recovery:
+class Recovery(Tabular):
     """What `recover` did. It prints as a table."""
 
     rows: tuple[Row, ...]
     batchnorms: tuple[str, ...]
     """The names of the modules whose statistics were estimated again."""
 
-    def __repr__(self) -> str:
-        lines = [("Layer", "Multiplier", "Order", "Remapped", "Offset", "RMS before", "after")]
+    def _table(self) -> Table:
+        lines = []
         for row in self.rows:
             figures = (row.offset, row.error_before, row.error_after)
-            offset, before, after = ("-" if v is None else f"{v:.4g}" for v in figures)
+            cells = (MISSING if value is None else f"{value:.4g}" for value in figures)
             order, name = "w, x" if row.swapped else "x, w", row.name or "(model)"
-            name, multiplier = printable(name), printable(row.multiplier)
-            lines.append((name, multiplier, order, str(row.remapped), offset, before, after))
-        sides = ["left"] * 3 + ["right"] * 4
-        table = tabulate(lines, tablefmt="plain", disable_numparse=True, colalign=sides)
-        return f"{table}\nBatchNorm modules estimated again: {len(self.batchnorms)}"
+            lines.append((name, row.multiplier, order, str(row.remapped), *cells))
+        headings = "Layer", "Multiplier", "Order", "Remapped", "Offset", "RMS before", "after"
+        note = f"BatchNorm modules estimated again: {len(self.batchnorms)}"
+        return Table(headings, [lines], {0, 1, 2}, [note])
+
+    def __repr__(self) -> str:
+        return self._table().text()
 
 
 def recover(

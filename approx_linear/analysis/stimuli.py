@@ -1,20 +1,28 @@
 """The sequence of operands under which a circuit's switching is counted."""
 
+from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from approx_linear.analysis.histograms import Histogram
+from approx_linear.analysis.passes import Passes
 from approx_linear.analysis.workloads import Workload
-from approx_linear.formats.codes import Signs, all_codes, code_range, describe_operands
+from approx_linear.formats.codes import all_codes, code_range, describe_operands
+from approx_linear.formats.float_patterns import FloatPatterns
+from approx_linear.formats.rtl import Rtl
 from approx_linear.multipliers.operands import check_codes
+from approx_linear.nn.observers import Observation
 
 WorkloadLike: TypeAlias = Workload | Histogram | tuple[Any, Any]
 Codes = NDArray[np.int64]
 
 _STEPS = 1 << 16
+_GIVEN = "the given operands"
 
 
 class Stimulus(NamedTuple):
@@ -23,17 +31,18 @@ class Stimulus(NamedTuple):
     label: str
 
 
-def stimulus(
-    workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs, steps: int = _STEPS
-) -> Stimulus:
+def stimulus(workload: WorkloadLike | None, circuit: Rtl, steps: int = _STEPS) -> Stimulus:
     """Operands for a multiplier, the same in every process."""
-    random = np.random.RandomState(0)
+    random, bits, signs = np.random.RandomState(0), circuit.bits, circuit.signs
+    if circuit.format:
+        return _floats(workload, FloatPatterns(circuit.format), random.normal(size=(2, steps)))
     if workload is None:
         ranges = map(code_range, bits, signs)
         x, w = (random.randint(low, high + 1, steps, np.int64) for low, high in ranges)
         return Stimulus(x, w, "uniform operands")
     if isinstance(workload, tuple):
-        return _given(workload, bits, signs)
+        x, w = (c.numpy() for c in map(check_codes, _given(workload), "xw", bits, signs))
+        return Stimulus(x, w, _GIVEN)
     layers = _layers(workload)
     for layer in layers:
         if (layer.bits, layer.signs) != (bits, signs):
@@ -45,14 +54,54 @@ def stimulus(
     return Stimulus(*_drawn(layers, steps, random), "the workload's operands")
 
 
-def running_sums(workload: WorkloadLike | None, bits: tuple[int, int], signs: Signs) -> Stimulus:
+def running_sums(workload: WorkloadLike | None, circuit: Rtl) -> Stimulus:
     """Operands for an adder. A workload's are one long sum of exact products, which wraps."""
     if workload is None or isinstance(workload, tuple):
-        return stimulus(workload, bits, signs)
+        return stimulus(workload, circuit)
     products = np.multiply(*_drawn(_layers(workload), _STEPS, np.random.RandomState(0)))
-    operands = zip((products.cumsum() - products, products), bits, signs, strict=True)
+    operands = zip(
+        (products.cumsum() - products, products), circuit.bits, circuit.signs, strict=True
+    )
     x, w = (all_codes(width, signed)[values % (1 << width)] for values, width, signed in operands)
     return Stimulus(x, w, "the running sum of the workload's products")
+
+
+def sampled_floats(
+    passes: Passes, layers: Collection[str], steps: int
+) -> tuple[dict[str, tuple[Tensor, Tensor]], dict[str, int]]:
+    """For each of these layers, activations and weights that are drawn apart, and its MACs."""
+    generator = torch.Generator().manual_seed(0)
+    samples: dict[str, list[Tensor]] = {}
+    macs: Counter[str] = Counter()
+
+    def draw(values: Tensor) -> Tensor:
+        places = torch.randint(len(values), (steps,), generator=generator, device="cpu")
+        return values[places].detach().float().cpu()
+
+    def watch(name: str, _: object, seen: Observation) -> None:
+        if name in layers:
+            pair = [draw(operand.values.flatten()) for operand in (seen.x, seen.w)]
+            samples.setdefault(name, []).append(torch.stack(pair, 1))
+            macs[name] += seen.macs
+
+    passes.run("Sampling operands", watch)
+    if not samples:
+        raise ValueError("no batch reached a studied layer; pass at least one batch of inputs")
+    pairs = {name: draw(torch.cat(parts)) for name, parts in samples.items()}
+    return {name: (each[:, 0], each[:, 1]) for name, each in pairs.items()}, dict(macs)
+
+
+def _floats(workload: object, patterns: FloatPatterns, normal: NDArray[np.float64]) -> Stimulus:
+    if workload is None:
+        x, w = patterns.encode(torch.from_numpy(normal))
+        return Stimulus(x, w, "standard normal operands")
+    if not isinstance(workload, tuple):
+        raise TypeError(
+            f"workload is a {type(workload).__name__}, and the circuit multiplies floats; pass a "
+            "tuple of two sequences of values"
+        )
+    x, w = map(patterns.encode, _given(workload))
+    return Stimulus(x, w, _GIVEN)
 
 
 def _layers(workload: object) -> list[Histogram]:
@@ -67,7 +116,7 @@ def _layers(workload: object) -> list[Histogram]:
     return layers
 
 
-def _given(operands: tuple[Any, Any], bits: tuple[int, int], signs: Signs) -> Stimulus:
+def _given(operands: tuple[Any, Any]) -> list[Tensor]:
     tensors = [torch.as_tensor(each, device="cpu") for each in operands]
     shapes = [tuple(each.shape) for each in tensors]
     if len(shapes) != 2 or shapes[0] != shapes[1] or tensors[0].numel() < 2:
@@ -75,8 +124,7 @@ def _given(operands: tuple[Any, Any], bits: tuple[int, int], signs: Signs) -> St
             f"the workload's operands have the shapes {shapes}; pass two sequences of one length, "
             "with at least two codes"
         )
-    x, w = (c.flatten().numpy() for c in map(check_codes, tensors, "xw", bits, signs))
-    return Stimulus(x, w, "the given operands")
+    return [each.flatten() for each in tensors]
 
 
 def _drawn(

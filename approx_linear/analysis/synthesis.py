@@ -16,6 +16,8 @@ from approx_linear.formats.cells import liberty as liberty_files
 from approx_linear.formats.cells.generic import GENERIC
 from approx_linear.formats.cells.library import Library
 from approx_linear.formats.cells.mapped import Mapped, Patterns
+from approx_linear.formats.float_patterns import FloatPatterns
+from approx_linear.formats.latex import Table, Tabular, figure
 from approx_linear.formats.rtl import Rtl
 from approx_linear.multipliers import Multiplier, MultiplierLike, multiplier
 from approx_linear.multipliers.builtin import builtin_name
@@ -26,9 +28,12 @@ from approx_linear.toolchain.mapping import TOP, map_to_cells
 
 Liberty: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+UNITS = {"um2": "µm²", "CV2": "CV²"}
+"""As they are set in tables and plots."""
+
 
 @dataclass(frozen=True, repr=False)
-class Cost:
+class Cost(Tabular):
     """What `synthesize` found. Only costs with the same `method` compare."""
 
     area: float
@@ -42,6 +47,11 @@ class Cost:
     cells: dict[str, int]
     """How many the netlist has of each."""
 
+    def _table(self) -> Table:
+        headings = [f"{name.title()}, {UNITS.get(unit, unit)}" for name, unit in self.units.items()]
+        row = [figure(getattr(self, name)) for name in self.units]
+        return Table(headings, [[row]], words=(), notes=[f"{self.method}."])
+
     def __repr__(self) -> str:
         figures = (f"{name}={getattr(self, name):.4g} {unit}" for name, unit in self.units.items())
         return f"Cost({', '.join(figures)}; {self.method})"
@@ -54,19 +64,17 @@ def synthesize(
     *,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Cost:
-    """The area, delay and energy of an integer built-in, or of a multiplier or adder design.
+    """The area, delay and energy of a built-in, or of a multiplier or adder design.
 
     Yosys and ABC map it for least area to the cells of `liberty`, a Liberty file or a list of them,
     or else to a small generic library in relative units. The netlist is cached.
 
-    The energy is that of the switching between successive operands. They are uniform, or else from
-    `workload`: a `Workload`, one of its layers, or a tuple of two sequences of codes.
+    The energy is that of the switching between successive operands. They are uniform codes or
+    normal floats, or else from `workload`: a `Workload`, one of its layers, or a tuple of two
+    sequences.
     """
     m = circuit if isinstance(circuit, Adder) else multiplier(circuit)
-    flow = Flow(liberty, timeout)
-    rtl = rtl_of(m)
-    operands = running_sums if isinstance(m, Adder) else stimulus
-    return flow.cost(m, operands(workload, rtl.bits, rtl.signs))
+    return Flow(liberty, timeout).cost(m, workload)
 
 
 class Flow:
@@ -77,12 +85,17 @@ class Flow:
         self._timeout = check_timeout(timeout)
         self._mapped = functools.cache(self._map)
 
-    def netlist(self, m: Multiplier | Adder) -> tuple[Mapped, str]:
-        """With the version of Yosys."""
-        return self._mapped(rtl_of(m), m.name)
+    def netlist(self, rtl: Rtl, name: str) -> Mapped:
+        return self._mapped(rtl, name)[0]
 
-    def cost(self, m: Multiplier | Adder, operands: Stimulus) -> Cost:
-        netlist, version = self.netlist(m)
+    def cost(self, m: Multiplier | Adder, workload: WorkloadLike | None = None) -> Cost:
+        rtl = rtl_of(m)
+        return self.cost_under(
+            m, (running_sums if isinstance(m, Adder) else stimulus)(workload, rtl)
+        )
+
+    def cost_under(self, m: Multiplier | Adder, operands: Stimulus) -> Cost:
+        netlist, version = self._mapped(rtl_of(m), m.name)
         outputs, energy = netlist.run(operands.x, operands.w)
         _check_outputs(outputs, rtl_of(m), m, operands)
         return Cost(
@@ -109,7 +122,7 @@ def rtl_of(m: Multiplier | Adder) -> Rtl:
         return m._rtl
     rtl = m._rtl or (multiplier(name)._rtl if (name := builtin_name(m)) else None)
     if rtl is None:
-        raise ValueError(no_rtl(m.name, m.is_float))
+        raise ValueError(no_rtl(m.name, m._circuit))
     return rtl
 
 
@@ -128,9 +141,16 @@ def _check_outputs(outputs: Patterns, rtl: Rtl, m: Multiplier | Adder, operands:
     if isinstance(m, Adder):
         a, b = (codes % (1 << m.bits) for codes in (operands.x, operands.w))
         found, expected = m._output.sums(a, b, found), m._step(*as_operands(a, b)).numpy()
+    elif rtl.format:
+        patterns = FloatPatterns(rtl.format)
+        x, w = patterns.decode(operands.x), patterns.decode(operands.w)
+        output = FloatPatterns("float32") if rtl.output_bits == 32 else patterns
+        found, expected = output.decode(found).numpy(), m(x, w).numpy()
     else:
         expected = m(operands.x, operands.w).numpy()
-    if (differ := np.flatnonzero(found != expected)).size:
+    if (
+        differ := np.flatnonzero((found != expected) & ~(np.isnan(found) & np.isnan(expected)))
+    ).size:
         at = differ[0]
         raise RuntimeError(
             f"the netlist of {m.name} gives {found[at]} for {operands.x[at]} and {operands.w[at]}, "

@@ -21,6 +21,7 @@ from approx_linear.analysis.widths import Sums
 from approx_linear.arithmetic import AccumulatorLike, ArithmeticLike
 from approx_linear.formats.codes import Signs, check_signs, signed_argument
 from approx_linear.formats.files import write_file
+from approx_linear.formats.latex import MISSING, Table, Tabular
 from approx_linear.formats.limits import HEADER, HISTOGRAM, WORKLOAD
 from approx_linear.formats.names import printable
 from approx_linear.formats.tables.arrays import Arrays, open_zip
@@ -34,7 +35,7 @@ from approx_linear.nn.observers import Observation
 _VERSION = 2
 
 
-class Workload(Mapping[str, Histogram]):
+class Workload(Mapping[str, Histogram], Tabular):
     """The histogram of each layer, by the layer's name."""
 
     _sums: Mapping[str, Sums] = {}  # An old pickle has none.
@@ -131,6 +132,20 @@ class Workload(Mapping[str, Histogram]):
 
     def __len__(self) -> int:
         return len(self._histograms)
+
+    def _table(self) -> Table:
+        tried = dict.fromkeys(key for sums in self._sums.values() for key in sums.overflows)
+        lines = []
+        for name, h in self.items():
+            zeros = (f"{int(counts[0]) / max(1, h.macs):.1%}" for counts in (h.x, h.w))
+            line = [name or "(model)", h._format(), f"{h.macs:,}", *zeros]
+            if sums := self._sums.get(name):
+                rates = {key: f"{n / sums.outputs:.3%}" for key, n in sums.overflows.items()}
+                line += [str(sums.bits or MISSING), *(rates.get(key, MISSING) for key in tried)]
+            lines.append(line)
+        headings = ["Layer", "Operands", "MACs", "x = 0", "w = 0"]
+        headings += ["Sum bits", *(f"Overflows of {key}" for key in tried)] * bool(self._sums)
+        return Table(headings, [lines], {0, 1})
 
     def __repr__(self) -> str:
         lines = []

@@ -3,12 +3,10 @@
 import argparse
 import warnings
 
-from approx_linear.analysis.stimuli import stimulus
 from approx_linear.analysis.synthesis import Cost, Flow
 from approx_linear.cli import arguments
 from approx_linear.cli.inspection import describe, operands
 from approx_linear.cli.output import Result
-from approx_linear.formats.files import write_file
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.options import Options
@@ -94,20 +92,19 @@ def _given(args: argparse.Namespace) -> Result:
     columns |= cost_columns([], costs) if flow else stated
     lines = [["Name", "Operands", *columns.values()]]
     lines += [[r["name"], r["operands"], *(_figure(r[k], k) for k in columns)] for r in shown]
-    notes = [f"Costs: {method}." for method in {cost.method for cost in costs if cost}]
+    notes = [f"Costs: {method}." for method in sorted({cost.method for cost in costs if cost})]
     if args.latex:
-        write_file(args.latex, comparison(shown, costs, notes).encode())
+        comparison(shown, costs, notes).latex(args.latex)
     failure = f"cannot load {'; '.join(errors)}" if errors else None
     return Result({"multipliers": rows}, "\n".join([table(lines, left=2), *notes]), failure)
 
 
 def _cost(flow: Flow, m: Multiplier) -> Cost | None:
     try:
-        flow.netlist(m)
+        return flow.cost(m)
     except (ValueError, TimeoutError) as error:
         warnings.warn(str(error), stacklevel=2)
         return None
-    return flow.cost(m, stimulus(None, m.bits, m.signs))
 
 
 def _figure(value: float | None, key: str) -> str:

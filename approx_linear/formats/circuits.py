@@ -114,19 +114,25 @@ def _nearest_signs(
     return first, None
 
 
-def check_float_patterns(
-    circuit: OnPatterns, patterns: FloatPatterns, hints: Hints, wiring: Wiring, label: str
-) -> None:
-    if hints != Hints() or wiring != Wiring():
-        raise ValueError(f"format makes {label} multiply floats; leave out what is for integers")
-    if (distance := patterns.distance(circuit)) > NEAR:
-        fit = fitting.float_fit(circuit, (patterns.bits, patterns.bits), patterns.bits)
+def read_float_output(
+    circuit: OnPatterns, patterns: FloatPatterns, width: int, label: str
+) -> FloatPatterns:
+    """The format of a circuit's output, which has that width."""
+    distance, output = patterns.output(circuit, width)
+    if distance > NEAR:
+        fit = fitting.float_fit(circuit, (patterns.bits, patterns.bits), width)
         warnings.warn(
             f"{label} is far from the exact product with format={patterns.format!r} (mean error "
             f"{distance:.1%}); "
             + (f"pass {fit.arguments}" if fit else "check that it takes floats"),
             stacklevel=2,
         )
+    return output
+
+
+def refuse_integer_arguments(hints: Hints, wiring: Wiring, label: str) -> None:
+    if hints != Hints() or wiring != Wiring():
+        raise ValueError(f"format makes {label} multiply floats; leave out what is for integers")
 
 
 def tabulate(evaluate: Evaluate, reading: Reading) -> TruthTable:

@@ -46,4 +46,8 @@ def write_files(contents: Mapping[File, Iterable[bytes]]) -> None:
             stream.flush()
             os.fsync(stream.fileno())
 
-    finishing(write_all, lambda: [draft.unlink() for draft in drafts if os.path.lexists(draft)])
+    def remove_drafts() -> None:
+        for draft in filter(os.path.lexists, drafts):
+            draft.unlink()
+
+    finishing(write_all, remove_drafts)

@@ -67,7 +67,8 @@ def best_fit(
 
 def float_fit(circuit: OnPatterns, bits: tuple[int, int], width: int) -> Fit | None:
     formats = (one for one in map(FloatPatterns, FORMATS) if (one.bits,) * 2 == bits)
-    fits = [Fit(f.distance(circuit), {"format": f.format}) for f in formats if f.bits <= width]
+    fitting = (one for one in formats if one.bits <= width)
+    fits = [Fit(one.output(circuit, width)[0], {"format": one.format}) for one in fitting]
     return min((fit for fit in fits if fit.distance <= _FITS), key=lambda f: f[0], default=None)
 
 

@@ -13,6 +13,7 @@ CORE = "<core>"
 """Stands for the name of the module that a body instantiates."""
 WRITTEN_BY = "Written by approx_linear:"
 """Starts a file whose ports declare their signs rightly, however rough its products are."""
+_ON_FLOATS = "// The operands are the bit patterns of "
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,12 @@ class Rtl:
     body: str
     summary: str
     core: "Rtl | None" = None
+    format: str | None = None
+    """That of the floats whose bit patterns it takes. It gives the same format's, or float32's."""
 
     def file(self, name: str, module: str, notes: str = "") -> str:
         heading = comment(f"{WRITTEN_BY} {name}. x is the activation and w the weight.")
+        heading += f"{_ON_FLOATS}{self.format}.\n" if self.format else ""
         return heading + notes + self.verilog(module)
 
     def verilog(self, module: str) -> str:
@@ -44,6 +48,18 @@ class Rtl:
         body = textwrap.indent(self.body.replace(CORE, f"{module}_core"), "  ")
         text = f"{comment(self.summary)}module {module} ({header});\n{body}\nendmodule\n"
         return f"{text}\n{self.core.verilog(f'{module}_core')}" if self.core else text
+
+
+def stated_name(text: str) -> str | None:
+    """The multiplier's name in a file that `Rtl.file` wrote."""
+    named = re.match(rf"// {WRITTEN_BY}\s+(?://\s+)?(\S+)\.\s", text)
+    return named[1] if named else None
+
+
+def stated_format(text: str) -> str | None:
+    """The operands' format in such a file, if they are floats."""
+    stated = text.startswith(f"// {WRITTEN_BY}") and re.search(rf"{_ON_FLOATS}(\w+)", text)
+    return stated[1] if stated else None
 
 
 def comment(text: str) -> str:
@@ -69,10 +85,11 @@ def swapped(core: Rtl) -> Rtl:
 
 
 def skip_zeros(core: Rtl) -> Rtl:
+    size = f"[{core.bits[0] - 2}:0]" if core.format else ""
     lines = [
         f"wire [{core.output_bits - 1}:0] product;",
         f"{CORE} core (.x(x), .w(w), .p(product));",
-        "assign p = x == 0 || w == 0 ? 0 : product;",
+        f"assign p = x{size} == 0 || w{size} == 0 ? 0 : product;",
     ]
     return _around(core, core.bits, core.signs, lines, "Gives 0 if either operand is 0.")
 
@@ -108,4 +125,4 @@ def _negating(core: Rtl, signs: Signs, minus: str) -> str:
 def _around(
     core: Rtl, bits: tuple[int, int], signs: Signs, lines: Sequence[str], summary: str
 ) -> Rtl:
-    return Rtl(bits, signs, core.output_bits, "\n".join(lines), summary, core)
+    return Rtl(bits, signs, core.output_bits, "\n".join(lines), summary, core, core.format)

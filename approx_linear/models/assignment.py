@@ -17,6 +17,7 @@ from torch import Tensor
 from approx_linear.arithmetic import Arithmetic, resolve
 from approx_linear.arithmetic.state import read_fields, write_fields
 from approx_linear.formats.files import write_file
+from approx_linear.formats.latex import Table, Tabular
 from approx_linear.formats.limits import ASSIGNMENT
 from approx_linear.multipliers import Multiplier, state
 from approx_linear.multipliers.builtin import _from_name, builtin_name
@@ -29,7 +30,7 @@ _VERSION = 2
 _MOST_DEFLATION = 1032  # zlib packs no more bytes into one.
 
 
-class Assignment(dict[str, Arithmetic | Multiplier | None]):
+class Assignment(dict[str, Arithmetic | Multiplier | None], Tabular):
     """A dict from the names of products to multipliers or Arithmetics, or to None for float."""
 
     _is_format_1 = False
@@ -52,6 +53,11 @@ class Assignment(dict[str, Arithmetic | Multiplier | None]):
             "layers": {name: entries.get(id(given)) for name, given in self.items()},
             "multipliers": multipliers,
         }
+
+    def _table(self) -> Table:
+        names = (getattr(value, "name", None) or str(value or "float") for value in self.values())
+        lines = [(layer or "(model)", name) for layer, name in zip(self, names, strict=True)]
+        return Table(("Layer", "Multiplier"), [lines], {0, 1})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON for `convert(model, path)`."""

@@ -216,6 +216,8 @@ class Multiplier:
         """The same circuit behind a bypass, which gives 0 when either code is 0."""
         circuit, tables = wrappers.skip_zeros(self._circuit, self._gradients)
         name = f"{self.name} (zeros skipped)"
+        if self.is_float and circuit is self._circuit:  # A bypass would change 0 * Inf.
+            return dataclasses.replace(self, name=name)
         return self._wrapped(name, circuit, tables, rtl.skip_zeros)
 
     def save(self, path: str | os.PathLike[str], layout: str | None = None) -> None:

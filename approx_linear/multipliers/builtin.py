@@ -1,12 +1,9 @@
 """The built-in multipliers and their names. The formulas are in csrc/multiplier/formulas.h."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,13 +14,10 @@ from approx_linear.formats.hdl import generators
 from approx_linear.multipliers.base import Multiplier
 from approx_linear.multipliers.circuit import ExactFloat
 from approx_linear.multipliers.floats import FORMATS, FloatFormula, Format, format_name
-from approx_linear.multipliers.loading import load_current
 from approx_linear.multipliers.ones_complement import ones_complement_drum
 from approx_linear.multipliers.options import Options, suggest
 from approx_linear.multipliers.table import Table
 from approx_linear.multipliers.wide import LEAST_DRUM_K, WideFormula
-
-MultiplierLike: TypeAlias = Multiplier | str | os.PathLike[str]
 
 _EXACT_INTEGER = re.compile(r"exact_(u?)int(\d+)(?:x(u?)int(\d+))?")
 _ON_MAGNITUDES: dict[FormulaKind, Callable[..., rtl.Rtl]] = {
@@ -38,26 +32,6 @@ class Builtin:
     summary: str
     build: Callable[[Options], Multiplier]
     """Takes its parameters from the options, and returns the multiplier."""
-
-
-def multiplier(name: MultiplierLike) -> Multiplier:
-    """The built-in of a name such as `"drum:k=4"`, or what a file holds now, as `load` reads it.
-    A Multiplier passes through.
-
-    Parameters follow a colon as `key=value`, separated by commas. Every integer built-in takes
-    `bits` (`8`, or `8x4` for activation and weight) and `signed` (`false`, or `(false,true)`), and
-    is signed 8 x 8 by default. Those on floats take `format`, `mantissa` and `subnormals`.
-    """
-    if isinstance(name, Multiplier):
-        return name
-    if isinstance(name, os.PathLike) or (isinstance(name, str) and _is_path(name)):
-        return load_current(name)
-    if not isinstance(name, str):
-        raise TypeError(
-            f"the multiplier is a {type(name).__name__}; pass a name such as 'drum:k=4', a path, "
-            "or a Multiplier from Multiplier.from_table or Multiplier.from_function"
-        )
-    return _from_name(name)
 
 
 def builtin_name(m: Multiplier) -> str | None:
@@ -75,12 +49,9 @@ def exact_name(bits: tuple[int, int], signs: Signs) -> str:
     return f"exact_{'x'.join(dict.fromkeys(operands))}"
 
 
-def _is_path(text: str) -> bool:
-    """A built-in's name has neither a dot nor a slash before its colon, and hides a file's."""
+def names_a_family(text: str) -> bool:
     family = text.partition(":")[0].strip().lower()
-    if family in BUILTINS or _EXACT_INTEGER.fullmatch(family):
-        return False
-    return "." in family or os.sep in family or Path(text).is_file()
+    return family in BUILTINS or bool(_EXACT_INTEGER.fullmatch(family))
 
 
 @lru_cache(maxsize=256)
@@ -140,7 +111,8 @@ def _float(kind: str, default_mantissa: int = 23) -> Callable[[Options], Multipl
         name = format_name(options.word("format", default="float32"))
         mantissa = options.integer("mantissa", 1, FORMATS[name][1], default_mantissa)
         format = Format(name, mantissa, options.flag("subnormals", default=False))
-        return Multiplier(FloatFormula(kind, format), options.name)
+        circuit = FloatFormula(kind, format)
+        return Multiplier(circuit, options.name, _rtl=circuit.gates())
 
     return build
 

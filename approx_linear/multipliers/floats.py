@@ -12,6 +12,8 @@ from torch import Tensor
 from approx_linear import _C
 from approx_linear._cached import cached_property
 from approx_linear.formats.codes import sample_pairs
+from approx_linear.formats.hdl import float_generators
+from approx_linear.formats.rtl import Rtl
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.multipliers.metrics import Metrics, measure
 from approx_linear.multipliers.options import suggest
@@ -139,6 +141,13 @@ class FloatFormula(FloatCircuit):
 
     def prepare(self) -> tuple[NDArray[np.uint8], str]:
         return np.empty(0, np.uint8), self._spec(self._family, self._offset)
+
+    def gates(self) -> Rtl:
+        operands = self.format.name, self.format.mantissa, self.format.subnormals
+        if self._family == _C.FloatFamily.product:
+            return float_generators.mantissa_product(*operands)
+        offset = self._offset >> _FLOAT32_MANTISSA - self.format.mantissa
+        return float_generators.mantissa_sum(*operands, offset)
 
 
 class MantissaTable(FloatCircuit):

@@ -1,4 +1,4 @@
-"""`load`: turns the record that a reader finds in a file into a Multiplier."""
+"""`multiplier` and `load`: a Multiplier from a name, or from the record that a reader finds."""
 
 import dataclasses
 import hashlib
@@ -7,26 +7,53 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
+from approx_linear.formats import rtl
 from approx_linear.formats.codes import Signs
+from approx_linear.formats.costs import in_comments
+from approx_linear.formats.hdl import files, verilog
 from approx_linear.formats.inference import Hints, Order
 from approx_linear.formats.limits import TABLE
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, Mantissas, NamedCircuit, State, TruthTable
-from approx_linear.formats.sources import Source, read_circuit
+from approx_linear.formats.sources import Source, as_design, read_circuit
 from approx_linear.formats.tables import approxtrain, arrays, numpy_file, reading
 from approx_linear.formats.wiring import Encoding, Reverse, Wiring
 from approx_linear.multipliers import compiled
 from approx_linear.multipliers.base import Multiplier
+from approx_linear.multipliers.builtin import _from_name, names_a_family
 from approx_linear.multipliers.floats import format_name
 from approx_linear.multipliers.state import from_state
 from approx_linear.toolchain.child import DEFAULT_TIMEOUT
 
+MultiplierLike: TypeAlias = Multiplier | str | os.PathLike[str]
+
 _CACHED_FILES = 16
 
 _cache: dict[Path, tuple[bytes, Multiplier]] = {}
+
+
+def multiplier(name: MultiplierLike) -> Multiplier:
+    """The built-in of a name such as `"drum:k=4"`, or what a file holds now, as `load` reads it.
+    A Multiplier passes through.
+
+    Parameters follow a colon as `key=value`, separated by commas. Every integer built-in takes
+    `bits` (`8`, or `8x4` for activation and weight) and `signed` (`false`, or `(false,true)`), and
+    is signed 8 x 8 by default. Those on floats take `format`, `mantissa` and `subnormals`.
+    """
+    if isinstance(name, Multiplier):
+        return name
+    if isinstance(name, os.PathLike) or (isinstance(name, str) and _is_path(name)):
+        return _load_current(Path(name))
+    if not isinstance(name, str):
+        raise TypeError(
+            f"the multiplier is a {type(name).__name__}; pass a name such as 'drum:k=4', a path, "
+            "or a Multiplier from Multiplier.from_table or Multiplier.from_function"
+        )
+    return _from_name(name)
 
 
 def load(
@@ -77,8 +104,11 @@ def load(
     format = None if format is None else format_name(format)
     wiring = Wiring(encoding, reverse, product_bits, shift)
     options = Options.checked(function, top, ports, parameters, tie, format, wiring, timeout)
-    found = read_circuit(path, hints, options)
-    if isinstance(found, NamedCircuit):
+    is_plain = (hints, options, key) == (Hints(), Options(timeout=options.timeout), None)
+    found = (is_plain and _saved_builtin(path)) or read_circuit(path, hints, options)
+    if isinstance(found, Multiplier):
+        m = found
+    elif isinstance(found, NamedCircuit):
         if key is not None:
             raise ValueError(f"key is {key!r}, but a circuit has no arrays; leave it out")
         m = _from_circuit(found)
@@ -96,13 +126,41 @@ def load(
     )
 
 
-def load_current(path: str | os.PathLike[str]) -> Multiplier:
+def _is_path(text: str) -> bool:
+    """A built-in's name has neither a dot nor a slash before its colon, and hides a file's."""
+    family = text.partition(":")[0]
+    return not names_a_family(text) and ("." in family or os.sep in family or Path(text).is_file())
+
+
+def _load_current(path: Path) -> Multiplier:
     """`load`, for callers that pass a path again and again: the same bytes give the same object.
 
     A circuit may include other files, so it is left to the toolchain's own cache.
     """
-    found = read_circuit(Path(path), Hints(), Options())
-    return _from_circuit(found) if isinstance(found, NamedCircuit) else _from_cache(found)
+    found = _saved_builtin(path) or read_circuit(path, Hints(), Options())
+    if isinstance(found, Path):
+        return _from_cache(found)
+    return _from_circuit(found) if isinstance(found, NamedCircuit) else found
+
+
+def _saved_builtin(source: Source) -> Multiplier | None:
+    """The built-in whose Verilog a file still is, apart from comments and spacing.
+
+    Gates of over 24 input bits would give the same products, but could not be shown to.
+    """
+    design = as_design(source)
+    if not isinstance(design, list) or len(design) != 1 or design[0].suffix.lower() != ".v":
+        return None
+    text = files.read(design[0]) if design[0].is_file() else ""
+    if not (name := rtl.stated_name(text)):
+        return None
+    try:
+        m = _from_name(name)
+    except ValueError:
+        return None
+    own = m._rtl.verilog(rtl.identifier(name)) if m._rtl else None
+    is_same = own and verilog.plain(own).split() == verilog.plain(text).split()
+    return m.replace(**in_comments(text)) if is_same else None
 
 
 def library(file: Path) -> dict[str, Callable[[bool | Signs | None], Multiplier]]:

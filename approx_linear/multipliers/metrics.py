@@ -1,15 +1,17 @@
 """How far a multiplier's products are from the exact ones."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from approx_linear.formats.latex import Table, Tabular, figure
+
 
 @dataclass(frozen=True)
-class Metrics:
+class Metrics(Tabular):
     """Error figures over all pairs of operands. An error is the product minus the exact product."""
 
     mae: float
@@ -26,6 +28,15 @@ class Metrics:
     """Mean error."""
     nmed: float = field(default=math.nan, compare=False)
     """Normalised mean error distance: `mae` over the largest magnitude of an exact product."""
+
+    def _table(self) -> Table:
+        values = asdict(self)
+        row = [figure(value, key) for key, value in values.items()]
+        return Table([*map(heading, values)], [[row]], words=())
+
+
+def heading(metric: str) -> str:
+    return "Bias" if metric == "bias" else metric.upper()
 
 
 def measure(products: NDArray[Any], exact: NDArray[Any]) -> Metrics:

@@ -12,6 +12,7 @@ from approx_linear.formats.files import write_file
 from approx_linear.formats.records import State, TruthTable
 from approx_linear.formats.rtl import Rtl, identifier
 from approx_linear.formats.tables import approxtrain, writing
+from approx_linear.multipliers.circuit import Circuit, ExactFloat
 from approx_linear.multipliers.compiled import CompiledInteger
 from approx_linear.multipliers.float_table import FloatTable
 from approx_linear.multipliers.floats import FloatCircuit
@@ -36,10 +37,13 @@ def save(parts: Parts, rtl: Rtl | None, path: str | os.PathLike[str], layout: st
     write_file(file, data)
 
 
-def no_rtl(name: str, is_float: bool) -> str:
+def no_rtl(name: str, circuit: Circuit) -> str:
     """Why a multiplier can be neither synthesised nor saved as Verilog."""
-    if is_float:
-        return f"{name!r} multiplies floats, and only integer circuits keep their gates"
+    if isinstance(circuit, ExactFloat):
+        return (
+            f"{name!r} has no format, and so no gates; name an exact circuit, such as 'exact_int8' "
+            "or 'float_truncated:format=bfloat16,mantissa=7'"
+        )
     return (
         f"{name!r} has no gates, since a table, a C model or a checkpoint holds only the products; "
         "load its Verilog, or name a built-in"
@@ -48,7 +52,7 @@ def no_rtl(name: str, is_float: bool) -> str:
 
 def _verilog(parts: Parts, rtl: Rtl | None) -> str:
     if rtl is None:
-        raise ValueError(no_rtl(parts.name, parts.circuit.is_float))
+        raise ValueError(no_rtl(parts.name, parts.circuit))
     return rtl.file(parts.name, identifier(parts.name))
 
 

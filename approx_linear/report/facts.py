@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from approx_linear.analysis.synthesis import Cost
+from approx_linear.analysis.synthesis import UNITS, Cost
+from approx_linear.formats.latex import figure
 from approx_linear.multipliers import Metrics, Multiplier
+from approx_linear.multipliers.metrics import heading
 from approx_linear.multipliers.parts import COSTS
 from approx_linear.report.text import UNKNOWN
 
@@ -13,7 +15,6 @@ Row: TypeAlias = dict[str, Any]
 """One row, by column. A figure that is missing is None."""
 
 METRICS = tuple(field.name for field in dataclasses.fields(Metrics))
-UNITS = {"um2": "µm²", "CV2": "CV²"}
 
 _STATED = {
     "power_mw": "Power, mW",
@@ -39,7 +40,7 @@ def facts(m: Multiplier | None, cost: Cost | None = None) -> Row:
 
 
 def metric_columns(keys: Iterable[str] = METRICS) -> dict[str, str]:
-    return {key: "Bias" if key == "bias" else key.upper() for key in keys}
+    return {key: heading(key) for key in keys}
 
 
 def cost_columns(rows: Iterable[Row], costs: Iterable[Cost | None]) -> dict[str, str]:
@@ -48,14 +49,8 @@ def cost_columns(rows: Iterable[Row], costs: Iterable[Cost | None]) -> dict[str,
         units = {field: UNITS.get(unit, unit) for field, unit in cost.units.items()}
         return {key: f"{name}, {units[field]}" for key, (name, field) in _SYNTHESISED.items()}
     known = {key for row in rows for key in _STATED if row[key] is not None}
-    return {key: heading for key, heading in _STATED.items() if key in known}
+    return {key: text for key, text in _STATED.items() if key in known}
 
 
 def fact(value: float | None, key: str = "", missing: str = UNKNOWN) -> str:
-    if value is None:
-        return missing
-    if key in ("ep", "mre"):
-        return f"{value:.2%}"
-    if key == "nmed":
-        return f"{value:.2e}" if value else "0"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return figure(value, key, missing)

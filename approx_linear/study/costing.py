@@ -2,33 +2,35 @@
 
 import dataclasses
 import functools
-import statistics
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import nn
 
+from approx_linear.analysis.additions import addition_energy, has_gates
 from approx_linear.analysis.histograms import Histogram
-from approx_linear.analysis.stimuli import Stimulus, stimulus
-from approx_linear.analysis.synthesis import Cost, Flow, Liberty
+from approx_linear.analysis.passes import Passes
+from approx_linear.analysis.stimuli import WorkloadLike, sampled_floats, stimulus
+from approx_linear.analysis.synthesis import Cost, Flow, Liberty, rtl_of
 from approx_linear.analysis.workloads import Workload, workload
-from approx_linear.arithmetic import Arithmetic, ArithmeticLike, resolve
+from approx_linear.arithmetic import Accumulator, Arithmetic, ArithmeticLike, resolve
 from approx_linear.formats.rtl import Rtl
 from approx_linear.models.progress import progress
 from approx_linear.multipliers import Multiplier, multiplier
 from approx_linear.study.baselines import exact_candidate, users_level
-from approx_linear.study.candidates import Candidate
+from approx_linear.study.candidates import Candidate, usable
 from approx_linear.study.energy import Energy, circuit_of, exact_twin
 from approx_linear.study.scope import Scope, fit
 from approx_linear.study.stage import Stage, staged
 
 Value: TypeAlias = Arithmetic | Multiplier
-Key: TypeAlias = tuple[Value, Rtl | None]
-"""Circuits with equal products are equal, however they are built."""
+Key: TypeAlias = tuple[Value, Rtl | None, Rtl | None]
+"""With the gates of multiplier and adder, since circuits with equal results are equal."""
 
-_STEPS_IN_A_LAYER = 1 << 14
+_STEPS = 1 << 14  # In each layer.
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Synthesised(Energy):
     unit: float = 1.0
     """The reference's energy for a product, over the whole model."""
     costs: Mapping[Key, Cost] = field(default_factory=dict)
-    by_layer: Mapping[tuple[Key, str | None], float] = field(default_factory=dict)
+    """Of the multipliers alone."""
+    energies: Mapping[tuple[Key, str | None], float] = field(default_factory=dict)
+    """Of a product in each layer and, at None, in the whole model."""
 
     @property
     def is_proxy(self) -> bool:
@@ -50,9 +54,9 @@ class Synthesised(Energy):
         return self.description + "; adders are not counted" * self.omits_adders
 
     def of(self, value: Value | None, layer: str | None = None) -> float | None:
-        if value is None or (cost := self.cost(value)) is None:
+        if value is None or (whole := self.energies.get((_key(value), None))) is None:
             return None
-        return self.by_layer.get((_key(value), layer), cost.energy) / self.unit
+        return self.energies.get((_key(value), layer), whole) / self.unit
 
     def cost(self, value: Value | None) -> Cost | None:
         return None if value is None else self.costs.get(_key(value))
@@ -104,32 +108,30 @@ class Costing:
         self, scope: Scope, entries: Sequence[Candidate], reference: Candidate, stage: Stage
     ) -> Synthesised:
         operands = functools.cache(functools.partial(self._operands, stage, scope))
+        entries = [reference, *usable(entries)]
+        adders = [a.accumulator for e in entries for a in e.arithmetics.values() if a.accumulator]
+        counts_adders = any(map(has_gates, adders))
         costs: dict[Key, Cost] = {}
-        by_layer: dict[tuple[Key, str | None], float] = {}
+        energies: dict[tuple[Key, str | None], float] = {}
         failures = []
-        for entry in progress([reference, *entries], "Synthesis", show=self.show_progress):
-            if entry.value is None:
-                continue
+        for entry in progress(entries, "Synthesis", show=self.show_progress):
+            assert entry.value is not None
             m = circuit_of(entry.value)
             try:
-                self.flow.netlist(m)
+                gates = rtl_of(m)
+                workloads, macs = operands(_exact_arithmetics(entry))
+                whole, by_layer = self._costs(entry, m, gates, workloads, macs, counts_adders)
             except (ValueError, TimeoutError) as error:
                 if entry is reference:
                     raise ValueError(f"the reference has no cost: {error}") from None
                 failures.append((entry.name, error))
                 continue
-            exact = exact_twin(m)
-            twins = tuple(a.replace(multiplier=exact) for a in entry.arithmetics.values())
-            stimuli, weights = operands(twins)
-            found = {layer: self.flow.cost(m, each) for layer, each in stimuli.items()}
-            mean = statistics.fmean([cost.energy * weights[n] for n, cost in found.items()])
-            whole = next(iter(found.values()))
-            whole = dataclasses.replace(whole, energy=mean / statistics.fmean(weights.values()))
             costs[_key(entry.value)] = whole
+            energies |= {(_key(entry.value), layer): each for layer, each in by_layer.items()}
             for layer, arithmetic in entry.arithmetics.items():
                 costs.setdefault(_key(arithmetic), whole)
-                for value in entry.value, arithmetic:
-                    by_layer[_key(value), layer] = found.get(layer, whole).energy
+                energies.setdefault((_key(arithmetic), None), by_layer[None])
+                energies[_key(arithmetic), layer] = by_layer.get(layer, by_layer[None])
         if failures:
             names = ", ".join(name for name, _ in failures)
             warnings.warn(
@@ -137,37 +139,78 @@ class Costing:
             )
 
         assert reference.value is not None
-        if not (unit := costs[_key(reference.value)].energy):
+        if not (unit := energies[_key(reference.value), None]):
             raise ValueError(f"the reference {reference.name} never switches; pass another")
-        operands_label = "uniform" if self.batches is None else "the model's"
-        description = (
-            f"synthesised on {self.flow.library.name}, under "
-            f"{operands_label} operands, relative to "
-            f"{reference.name}"
-        )
+        has_floats = any(circuit_of(value).is_float for value, *_ in costs)
+        drawn = "uniform codes and normal floats" if has_floats else "uniform operands"
+        under = drawn if self.batches is None else "the model's operands"
         return Synthesised(
             circuit_of(reference.value),
-            omits_adders=any(getattr(entry.value, "accumulator", None) for entry in entries),
-            description=description,
+            omits_adders=bool(adders) and not counts_adders,
+            description=f"{'multiplier and adder ' * counts_adders}synthesised on "
+            f"{self.flow.library.name}, under {under}, relative to {reference.name}",
             unit=unit,
             costs=costs,
-            by_layer=by_layer,
+            energies=energies,
         )
+
+    def _costs(
+        self,
+        entry: Candidate,
+        m: Multiplier,
+        gates: Rtl,
+        workloads: Mapping[str, WorkloadLike | None],
+        macs: Mapping[str, int],
+        counts_adders: bool,
+    ) -> tuple[Cost, dict[str | None, float]]:
+        """The multiplier's own, and the energy of a product in each layer and, at None, in all."""
+        found: dict[tuple[int, Accumulator | None], tuple[Cost, float]] = {}
+        by_layer = {}
+        for layer, seen in workloads.items():
+            adder = entry.arithmetics[layer].accumulator
+            if (id(seen), adder) not in found:
+                drawn = stimulus(None, gates) if seen is None else stimulus(seen, gates, _STEPS)
+                addition = addition_energy(self.flow, adder, m, drawn) if counts_adders else 0.0
+                found[id(seen), adder] = self.flow.cost_under(m, drawn), addition
+            by_layer[layer] = found[id(seen), adder]
+
+        def mean(energies: list[float]) -> float:
+            if len(found) == 1:
+                return energies[0]
+            return float(np.average(energies, weights=[macs[layer] for layer in by_layer]))
+
+        own = [cost for cost, _ in by_layer.values()]
+        totals = {layer: cost.energy + addition for layer, (cost, addition) in by_layer.items()}
+        whole = dataclasses.replace(own[0], energy=mean([cost.energy for cost in own]))
+        return whole, dict([*totals.items(), (None, mean([*totals.values()]))])
 
     def _operands(
         self, stage: Stage, scope: Scope, exact: tuple[Arithmetic, ...]
-    ) -> tuple[dict[str | None, Stimulus], dict[str | None, int]]:
-        """Each layer's operands and MACs with exact multipliers, or one stimulus for all."""
-        m = circuit_of(exact[0])
+    ) -> tuple[Mapping[str, WorkloadLike | None], dict[str, int]]:
+        """Each layer's operands and MACs with exact multipliers."""
         if self.batches is None:
-            return {None: stimulus(None, m.bits, m.signs)}, {None: 1}
+            return dict.fromkeys(scope.layers), {n: scope.macs.get(n) or 1 for n in scope.layers}
         stage.put(dict(zip(scope.layers, exact, strict=True)))
-        seen = workload(stage.model, self.batches, progress=False, distributed=False, sums=False)
-        return (
-            {n: stimulus(each, m.bits, m.signs, _STEPS_IN_A_LAYER) for n, each in seen.items()},
-            {n: scope.macs.get(n, each.macs) for n, each in seen.items()},
-        )
+        seen: Mapping[str, WorkloadLike]
+        if circuit_of(exact[0]).is_float:
+            seen, macs = sampled_floats(Passes(stage.model, self.batches), scope.layers, _STEPS)
+        else:
+            seen = workload(
+                stage.model, self.batches, progress=False, distributed=False, sums=False
+            )
+            macs = {name: each.macs for name, each in seen.items()}
+        return seen, {name: scope.macs.get(name) or count for name, count in macs.items()}
+
+
+def _exact_arithmetics(entry: Candidate) -> tuple[Arithmetic, ...]:
+    """Those of its layers, with exact products and sums."""
+    assert entry.value is not None
+    if (m := circuit_of(entry.value)).is_float:
+        return (Arithmetic("exact"),) * len(entry.arithmetics)
+    exact = exact_twin(m)
+    return tuple(a.replace(multiplier=exact, accumulator=None) for a in entry.arithmetics.values())
 
 
 def _key(value: Value) -> Key:
-    return value, circuit_of(value)._rtl
+    adder = getattr(value, "accumulator", None)
+    return value, circuit_of(value)._rtl, getattr(adder, "_rtl", None)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from approx_linear.formats.files import write_file
 from approx_linear.report.export import write_csv
-from approx_linear.report.latex import latex
+from approx_linear.report.latex import table_of
 from approx_linear.report.page import write_html
 from approx_linear.report.printing import search_text, sensitivity_text, sweep_text
 from approx_linear.report.records import Record, SearchRecord, SensitivityRecord, SweepRecord
@@ -44,10 +43,7 @@ class _Reported:
 
     def to_latex(self, path: str | os.PathLike[str] | None = None, *, metric: str = "Score") -> str:
         """The table as a `tabular` for booktabs, which is also written to `path`."""
-        text = latex(cast(Record, self), metric)
-        if path is not None:
-            write_file(path, text.encode())
-        return text
+        return table_of(cast(Record, self), metric).latex(path)
 
     def plot(
         self,

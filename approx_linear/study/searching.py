@@ -121,7 +121,8 @@ def search(
     if accumulators is not None and result.setup.energy.omits_adders:  # type: ignore[attr-defined]
         warnings.warn(
             "the energy leaves the adders out, so no accumulator saves any; give the multipliers "
-            "and the accumulators a power_mw, as in 'saturate:bits=16,power_mw=0.07'",
+            "and the accumulators a power_mw, as in 'saturate:bits=16,power_mw=0.07', or "
+            "synthesise integer accumulators",
             stacklevel=2,
         )
     if result.best is None:

@@ -140,8 +140,9 @@ def _read_float_patterns(
             f"format is {patterns.format!r}, but {label} multiplies integers that cannot hold its "
             f"{patterns.bits} bits; leave it out"
         )
-    circuits.check_float_patterns(probe, patterns, hints, wiring, label)
-    wrapper = patterns.as_c("al_wrapper", "al_inner")
+    circuits.refuse_integer_arguments(hints, wiring, label)
+    output = circuits.read_float_output(probe, patterns, probe.result.bits, label)
+    wrapper = patterns.as_c("al_wrapper", "al_inner", output)
     return trials.float_model(probe.wrapped(wrapper, "float"), patterns.format)
 
 

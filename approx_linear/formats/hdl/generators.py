@@ -1,4 +1,4 @@
-"""The built-in integer multipliers as hardware. csrc/multiplier/formulas.h has their products.
+"""The built-in integer multipliers and adders as hardware.
 
 All sum their partial products in the same way, with as few full adders as the bits need, so that
 their costs differ by what they approximate and not by how they were written.
@@ -51,7 +51,7 @@ def mitchell(bits: tuple[int, int]) -> Rtl:
     lines = []
     for name, width in zip("xw", bits, strict=True):
         lines += [
-            _leading_one(f"{name}_log", name, width, 0),
+            leading_one(f"{name}_log", name, width, 0),
             f"wire [{width - 1}:0] {name}_aligned = {name} << ({width - 1} - {name}_log);",
             f"wire [{fraction - 1}:0] {name}_fraction = "
             f"{name}_aligned[{width - 2}:0] << {max(bits) - width};",
@@ -72,7 +72,7 @@ def drum(bits: tuple[int, int], k: int) -> Rtl:
     lines = []
     for name, width, own in zip("xw", bits, kept, strict=True):
         lines += [
-            _leading_one(f"{name}_dropped", name, width, own - 1),
+            leading_one(f"{name}_dropped", name, width, own - 1),
             f"wire [{own - 1}:0] {name}_kept = {name} >> {name}_dropped | ({name}_dropped != 0);",
         ]
     shift = max(1, (sum(bits) - sum(kept)).bit_length())
@@ -86,7 +86,33 @@ def drum(bits: tuple[int, int], k: int) -> Rtl:
     return Rtl(bits, _UNSIGNED, sum(bits), "\n".join(lines), summary, array(kept, _UNSIGNED))
 
 
-def _leading_one(wire: str, operand: str, width: int, base: int) -> str:
+def adder(bits: int, low: int = 0) -> Rtl:
+    """A sum that wraps. With `low` it is the lower-part OR adder."""
+    terms = [(bit, f"x[{bit}] | w[{bit}]") for bit in range(low)]
+    terms += [(low, f"x[{low - 1}] & w[{low - 1}]")] * (0 < low < bits)
+    terms += ((bit, f"{name}[{bit}]") for bit in range(low, bits) for name in "xw")
+    return Rtl((bits, bits), _UNSIGNED, bits, _column_sum(terms, bits), "Adds.")
+
+
+def saturating_adder(bits: int, product_bits: int, signed: bool) -> Rtl:
+    width = max(bits, product_bits) + 1
+    beyond = f"sum[{width - 1}:{bits - signed}]"
+    if signed:
+        negative = f"sum[{width - 1}]"
+        clamped = f"|{beyond} && ~&{beyond} ? {{{negative}, {{{bits - 1}{{~{negative}}}}}}}"
+    else:
+        clamped = f"|{beyond} ? {{{bits}{{1'b1}}}}"
+    lines = [
+        f"wire [{width - 1}:0] a = x, b = w;",
+        f"wire [{width - 1}:0] sum;",
+        f"{CORE} core (.x(a), .w(b), .p(sum));",
+        f"assign p = {clamped} : sum[{bits - 1}:0];",
+    ]
+    body, signs = "\n".join(lines), (signed, signed)
+    return Rtl((bits, product_bits), signs, bits, body, "Adds and clamps.", adder(width))
+
+
+def leading_one(wire: str, operand: str, width: int, base: int) -> str:
     """A wire that holds how far the operand's leading one lies above bit `base`, or 0."""
     choices = "".join(f"{operand}[{bit}] ? {bit - base} : " for bit in range(width - 1, base, -1))
     return f"wire [{max(1, (width - 1 - base).bit_length()) - 1}:0] {wire} = {choices}0;"

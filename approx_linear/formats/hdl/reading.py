@@ -20,10 +20,10 @@ from approx_linear.formats.hdl.design import Design, elaborate
 from approx_linear.formats.hdl.netlist import MAX_PRODUCT_BITS, Netlist
 from approx_linear.formats.hdl.ports import Bus, Ports
 from approx_linear.formats.hdl.writing import from_netlist
-from approx_linear.formats.inference import Hints, Reading
+from approx_linear.formats.inference import UNSIGNED, Hints, Reading
 from approx_linear.formats.options import Options
 from approx_linear.formats.records import CModel, NamedCircuit, TruthTable
-from approx_linear.formats.rtl import WRITTEN_BY
+from approx_linear.formats.rtl import WRITTEN_BY, stated_format
 from approx_linear.formats.wiring import Evaluate, Wiring
 from approx_linear.toolchain.probe import Probe
 
@@ -34,6 +34,8 @@ _CARRY = re.compile(r"(?i)(?:o_)?c(?:arry|y)?_?(?:o|out)?(?:_o)?")
 def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedCircuit:
     design = elaborate(source, options.top, options.parameters, options.timeout)
     costs = in_comments(design.text)
+    settings = ", ".join(f"{name}={value}" for name, value in options.parameters.items())
+    summary = f"The gates of {design.name}" + f" with {settings}" * bool(settings) + "."
     with naming(design):
         x, w, product = find_ports(design, hints, options)
         if hints.is_adder and len(options.ports or ()) < 3:
@@ -41,8 +43,11 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         if product is None:
             raise ValueError(_ask_for_ports(design, x, w, hints, options))
         raw = controls.drive(design.module, x, w, product.nets, options.tie)
-        if options.format:
-            return NamedCircuit(design.name, _float_model(design, raw, hints, options), costs)
+        if format := options.format or stated_format(design.text):
+            circuits.refuse_integer_arguments(hints, options.wiring, design.label)
+            model, netlist = _float_model(design, raw, FloatPatterns(format), options.timeout)
+            gates = from_netlist(netlist, UNSIGNED, summary, format)
+            return NamedCircuit(design.name, model, costs, gates)
         bits = _check_widths(design, raw, hints)
 
     wiring = options.wiring
@@ -64,7 +69,8 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         reading = circuits.read_signs(evaluate, subject, hints, wiring)
     netlist = rewired(reading.signs)
     netlist = netlist.with_product(netlist.product[: reading.pattern_bits or None])
-    _check_defined(design, netlist)
+    with naming(design):
+        _check_defined(design, netlist)
     found: TruthTable | CModel
     if sum(bits) <= reading.most_table_bits:
         found = circuits.tabulate(evaluate, reading)
@@ -73,8 +79,6 @@ def read(source: Sequence[Path] | str, hints: Hints, options: Options) -> NamedC
         found = trials.integer_model(Probe(in_c, None, options.timeout), reading)
     if options.ports is None:
         circuits.note_operand_order((x.name, w.name), design.name, hints)
-    settings = ", ".join(f"{name}={value}" for name, value in options.parameters.items())
-    summary = f"The gates of {design.name}" + f" with {settings}" * bool(settings) + "."
     return NamedCircuit(design.name, found, costs, from_netlist(netlist, reading.signs, summary))
 
 
@@ -192,8 +196,7 @@ def _check_defined(design: Design, netlist: Netlist) -> None:
                 (netlist.x, netlist.w), random >> np.arange(_CHECKED_SIDE) % 33, strict=True
             )
         )
-        with naming(design):
-            netlist(x, w)
+        netlist(x, w)
         if problem := netlist.assumption(x, w):
             warnings.warn(f"in {design.label}, {problem}", stacklevel=2)
 
@@ -202,16 +205,19 @@ def _c_name(design: Design) -> str:
     return re.sub(r"\W|^(?=\d)", "_", design.name, flags=re.ASCII) + "_gates"
 
 
-def _float_model(design: Design, netlist: Netlist, hints: Hints, options: Options) -> CModel:
-    patterns = FloatPatterns(str(options.format))
+def _float_model(
+    design: Design, netlist: Netlist, patterns: FloatPatterns, timeout: float
+) -> tuple[CModel, Netlist]:
+    """With the gates of those output bits that count."""
     widths = len(netlist.x), len(netlist.w), len(netlist.product)
-    if widths != (patterns.bits,) * 3:
+    if widths[:2] != (patterns.bits,) * 2 or widths[2] not in (patterns.bits, 32):
         raise ValueError(
-            f"format is {options.format!r}, which has {patterns.bits} bits, but its operands and "
+            f"format is {patterns.format!r}, which has {patterns.bits} bits, but its operands and "
             f"its output have {widths}; leave format out, or pass ports="
         )
-    circuits.check_float_patterns(netlist, patterns, hints, options.wiring, design.label)
+    output = circuits.read_float_output(netlist, patterns, widths[2], design.label)
+    netlist = netlist.with_product(netlist.product[: output.bits])
     _check_defined(design, netlist)
     name = _c_name(design)
-    in_c = netlist.as_c(name, signed=False) + patterns.as_c(f"{name}_on_floats", name)
-    return trials.float_model(Probe(in_c, f"{name}_on_floats", options.timeout), patterns.format)
+    in_c = netlist.as_c(name, signed=False) + patterns.as_c(f"{name}_on_floats", name, output)
+    return trials.float_model(Probe(in_c, f"{name}_on_floats", timeout), patterns.format), netlist

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from approx_linear.analysis.synthesis import UNITS
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.formats.codes import Signs
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.builtin import builtin_name
-from approx_linear.report.facts import UNITS
 from approx_linear.report.pareto import pareto
 from approx_linear.report.records import SearchRecord, Setup, SweepRecord
 from approx_linear.report.text import covered
