@@ -2,7 +2,11 @@
 
 import copy
 import pickle
+import random
+import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from layers import values
@@ -200,6 +204,115 @@ def test_code_that_no_graph_repeats_runs_as_it_is_around_fused_children(function
         assert torch.equal(fused(input), net(input))
 
 
+def _doubles_in_place(net, x):
+    alias = y = x.clone()
+    alias *= 2
+    return net.body(y)
+
+
+def _catches_an_error(net, x):
+    try:
+        return net.body(x) * len(x)
+    except RuntimeError:
+        return net.body(x)
+
+
+DECEIVING = {
+    "*=": _doubles_in_place,
+    "except": _catches_an_error,
+    "isinstance": lambda net, x: net.body(x) * (x.shape[0] if isinstance(x, torch.Tensor) else 1),
+    "is_tensor": lambda net, x: net.body(x) * (x.shape[0] if torch.is_tensor(x) else 1),
+    "random": lambda net, x: net.body(x) * (random.random() < 0.8),
+    "numpy.random": lambda net, x: net.body(x) * (np.random.rand() < 0.8),
+    "torch.rand": lambda net, x: net.body(x) * bool(torch.rand(()) < 0.8),
+    "as_strided": lambda net, x: net.body(x).as_strided((2,), (1,)),
+    "view": lambda net, x: net.body(x).view(size=(-1,)),
+}
+
+
+@pytest.mark.parametrize("name", DECEIVING)
+def test_code_that_a_graph_repeats_only_for_the_example_runs_as_it_is(name):
+    x, body = values(3, 2, 4, 4), nn.Sequential(nn.Conv2d(2, 2, 1))
+    net = prepared(nn.Sequential(Net(DECEIVING[name], body=body)), x)
+
+    def seeded(model, input, seed):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        return model(input)
+
+    fused = seeded(lambda example: al.fuse(net, example), torch.zeros(1, 2, 1, 1), 1)
+    assert fused.fused_layers == ["0.body.0"]
+    assert all(torch.equal(seeded(fused, x, seed), seeded(net, x, seed)) for seed in range(16))
+
+
+def test_an_assignment_that_nothing_else_sees_fuses(calls):
+    def accumulates(net, x):
+        x = net.first(x)
+        x += net.second(x)
+        return x
+
+    x = values(3, 4)
+    net = prepared(Net(accumulates, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), x)
+    assert torch.equal(al.fuse(net, x)(x), net(x))
+    assert calls[1][1].residual is not None
+
+
+@pytest.mark.parametrize("holder", [{}, [None], SimpleNamespace()])
+def test_an_activation_that_the_model_keeps_is_that_of_the_last_call(holder):
+    store = vars(holder) if isinstance(holder, SimpleNamespace) else holder
+
+    def keeps(net, x):
+        store[0] = net.body(x)
+        return store[0].relu()
+
+    x, net = values(3, 4), Net(keeps, body=nn.Sequential(nn.Linear(4, 4)))
+    net.holder = holder
+    al.fuse(prepared(net, x), x[:1])(x)
+    assert torch.equal(store[0], net.body(x))
+
+
+def test_one_tensor_in_two_arguments_is_another_call():
+    class Pair(nn.Sequential):
+        def forward(self, x, y):
+            return self[0](x) * (1 if x is y else 2)
+
+    x = values(3, 4)
+    net = Pair(prepared(nn.Linear(4, 4), x))
+    assert torch.equal(al.fuse(net, x, -x)(x, x), net(x, x))
+
+
+CHANGES = {
+    "statistics": lambda net: net.norm.running_mean.add_(1),
+    "a checkpoint": lambda net: net.norm.load_state_dict(nn.BatchNorm1d(4).state_dict()),
+    "bias": lambda net: net.layer.bias.add_(1),
+    "another bias": lambda net: setattr(net.layer, "bias", nn.Parameter(torch.ones(4))),
+    "another weight": lambda net: setattr(net.layer, "weight", nn.Parameter(torch.eye(4))),
+    "another buffer": lambda net: setattr(net, "gain", torch.tensor(3.0)),
+    "dtype": lambda net: net.double(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_it_follows_the_models_tensors(name):
+    def forward(net, x):
+        return net.norm(net.layer(x.to(next(net.parameters()).dtype))) * net.gain
+
+    x, net = values(3, 4), Net(forward, layer=nn.Linear(4, 4), norm=nn.BatchNorm1d(4))
+    net.register_buffer("gain", torch.tensor(2.0))
+    fused = al.fuse(prepared(net, x), x)
+    CHANGES[name](net)
+    torch.testing.assert_close(fused(x), net(x))
+
+
+def test_gpt2s_transposed_layers_are_layers_like_any_other():
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    x, net = values(2, 3, 4), nn.Sequential(conv1d(6, 4), nn.ReLU(), conv1d(5, 6))
+    fused = al.fuse(prepared(net, x, example=x), x)
+    assert [name for name, _ in net.named_modules()] == ["", "0", "1", "2"]
+    assert fused.fused_layers == ["0", "2"]
+    assert torch.equal(fused(x), net(x))
+
+
 def _forks(net, x):
     y = net.first(x).relu()
     return {"sum": net.left(y) * net.right(y), "hidden": y, "nothing": None}
@@ -239,9 +352,13 @@ def test_a_residual_may_broadcast_at_another_size():
     x = values(3, 4)
     smaller = prepared(Net(lambda net, x: net.layer(x) + x[:1], layer=nn.Linear(4, 4)), x)
     assert torch.equal(al.fuse(smaller, x[:1])(x), smaller(x))
-    larger = prepared(Net(lambda net, x: net.layer(x[:1]) + x, layer=nn.Linear(4, 4)), x)
-    with pytest.raises(ValueError, match="fuse the model with an input like this one"):
-        al.fuse(larger, x[:1])(x)
+    layers = {"layer": nn.Linear(4, 4), "last": nn.Linear(4, 4)}
+    larger = Net(lambda net, x: (y := F.silu(net.layer(x[:1]) + x), net.last(y)), **layers)
+    fused = al.fuse(prepared(larger, x), x[:1])
+    hidden = stated(larger.layer, x[:1], residual=x, activation=nn.SiLU())
+    assert fused.fused_layers == ["layer", "last"]
+    assert all(map(torch.equal, fused(x), (hidden, stated(larger.last, hidden))))
+    assert fused(x.index_fill(0, torch.tensor(2), torch.inf))[1].isnan().all()
 
 
 def test_a_non_finite_input_gives_nan_and_a_mask_does_not(device):
@@ -272,8 +389,46 @@ def test_it_says_what_is_missing():
     with pytest.warns(UserWarning, match="no layer of this Sequential was fused"):
         fused = al.fuse(net, x)
     assert torch.equal(fused(x), net(x))
+    with pytest.raises(ValueError, match="has 3 features, but the layer takes 4"):
+        al.fuse(al.calibrate(net, x), x)(x[:, :3])
     with pytest.raises(RuntimeError, match="training mode"):
         fused.train()(x)
+
+
+def _two_layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "cause"),
+    [
+        (_two_layers, {"per_token": True}, "'0' has a scale for each token (like 1 more)"),
+        (
+            _two_layers,
+            {"per_token": True, "accumulator": "saturate:bits=14"},
+            "'0' has its accumulator set (like 1 more); '0' has a scale for each token",
+        ),
+        (_two_layers, {"multiplier": "lmul"}, "'0' multiplies floats"),
+        (_two_layers, {"weight_format": "int8:block=2"}, "'0' has block scales"),
+        (lambda: nn.Linear(4, 4), {}, "it is inside no other module"),
+        (
+            lambda: Net(lambda net, x: net.layer(x) * bool(x.any()), layer=nn.Linear(4, 4)),
+            {},
+            "'layer' is inside a Net, which branches on a tensor",
+        ),
+    ],
+)
+def test_the_warning_names_its_causes(build, options, cause):
+    x = values(2, 4)
+    net = prepared(build(), x, **options)
+    with pytest.warns(UserWarning, match=re.escape(f"runs as before: {cause}")):
+        al.fuse(net, x)
+
+
+def test_a_study_says_why_it_fused_nothing():
+    x = values(2, 4)
+    with pytest.warns(UserWarning, match="'0' has no stored range, which approx_linear.calibrate"):
+        al.sweep(_two_layers(), ["drum"], lambda net: 9 + net(x).mean(), store=False, fuse=True)
 
 
 def test_compiling_leaves_it_as_it_is():

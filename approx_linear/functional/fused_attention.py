@@ -128,22 +128,27 @@ def _reach(site: Site) -> _Reach:
     m = site.settings.arithmetic._effective
     if max(m.bits) > 8:
         return _Reach()
-    m._circuit.note("attention_reach", _examine)
-    reach: _Reach = m._circuit.attention_reach  # type: ignore[attr-defined]
-    return reach
+    m._circuit.note("attention_reaches", _examine)
+    reaches: tuple[_Reach, _Reach] = m._circuit.attention_reaches  # type: ignore[attr-defined]
+    formats = site.settings.arithmetic._formats
+    assert formats is not None
+    return reaches[1] if formats[0].asymmetric or formats[1].asymmetric else reaches[0]
 
 
-def _examine(circuit: Circuit) -> _Reach:
+def _examine(circuit: Circuit) -> tuple[_Reach, _Reach]:
+    """Without zero points and with them, since their terms too must fit a sum's 32 bits."""
     spec = circuit.prepared[1]
     fields = {name: int(number) for name, number in (item.split("=") for item in spec.split())}
-    reach = _Reach()
-    if 0 <= fields.get("terms", -1) <= _MOST_TERMS:
-        # With its zero-point terms, a sum must fit 32 bits.
-        longest = (2**31 - 1) // (fields.get("largest", 0) + (1 << sum(circuit.bits)))
-        # A value's offset is added for every key, which is right only if m(0, v) cancels it.
-        skips_zeros = "w_offset" not in fields or zeros.is_absorbing(circuit)
-        reach = _Reach(longest, min(longest, _MOST_KEYS) if skips_zeros else 0)
-    return reach
+    if not 0 <= fields.get("terms", -1) <= _MOST_TERMS:
+        return _Reach(), _Reach()
+    # A value's offset is added for every key, which is right only if m(0, v) cancels it.
+    skips_zeros = "w_offset" not in fields or zeros.is_absorbing(circuit)
+
+    def reach(zero_point_terms: int) -> _Reach:
+        longest = (2**31 - 1) // max(fields.get("largest", 0) + zero_point_terms, 1)
+        return _Reach(longest, min(longest, _MOST_KEYS) if skips_zeros else 0)
+
+    return reach(0), reach(1 << sum(circuit.bits))
 
 
 @run_while_tracing

@@ -29,7 +29,7 @@ from approx_linear.models.roles import Roles
 from approx_linear.models.rules import GroupedProduct, MatrixProduct, learn_operators
 from approx_linear.models.sites import attention_keys, can_be_routed, takes_children
 from approx_linear.models.source import calls
-from approx_linear.models.twins import has_own_forward, registration_of
+from approx_linear.models.twins import TransposedLinear, has_own_forward, registration_of, twin_of
 from approx_linear.nn import ApproxMatmul, ApproxModule
 from approx_linear.nn.intercept import unintercepted
 from approx_linear.nn.parameter import ApproxParameterProduct
@@ -104,6 +104,8 @@ class Discovery(Redirector):
 
     def place(self) -> str | None:
         if not self._running or not can_be_routed(self.module):
+            return None
+        if twin_of(recipe_of(self.module).base) is TransposedLinear:  # A layer, though not torch's.
             return None
         is_in_model = self._modules_of(self._model).__contains__
         place = current_place(is_in_model, self.module)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from approx_linear.models.progress import progress
 from approx_linear.multipliers import Multiplier
 from approx_linear.multipliers.circuit import Circuit
 from approx_linear.nn.ranks import sharded_modules
+from approx_linear.study.baselines import users_level
 from approx_linear.study.candidates import Candidate
 from approx_linear.study.keys import ArithmeticKeys, digest
 from approx_linear.study.ledger import Ledger
@@ -71,7 +73,8 @@ class Scorer:
         self._scores: dict[str, float] = {}
         self._is_joint = bool(sharded_modules(stage.model))
         """Whether the model runs only if all ranks run it, so that they cannot share out trials."""
-        self._fused = Fusion(stage.model).applied if settings.fuse else nullcontext
+        self._fusion = Fusion(stage.model) if settings.fuse else None
+        self._has_fused, self._complaint = False, ""
 
         starts = self._ranks.gather(self._start)
         self.float_score, context = starts[0]
@@ -111,6 +114,8 @@ class Scorer:
 
     def finish(self) -> None:
         """Nothing says that a later study reads the same data, unless that has a name."""
+        if self._complaint and not self._has_fused:
+            warnings.warn(self._complaint, stacklevel=users_level())
         if self._ledger is not None and self._settings.data is None:
             ledger = self._ledger
             self._ranks.gather(lambda: ledger.withdraw(self._scores))
@@ -153,6 +158,8 @@ class Scorer:
 
     def _score(self, trial: Trial) -> float:
         score, has_missed = self._stage.run(arithmetics_of(trial), self._evaluate)
+        if (fusion := self._fusion) is not None and trial and not self._has_fused:
+            self._has_fused, self._complaint = bool(fusion.fused_layers()), fusion.complaint()
         if has_missed and self._settings.fuse:
             raise ValueError(
                 "evaluate writes to a weight's .data, which a fused model misses; pass fuse=False"
@@ -161,10 +168,11 @@ class Scorer:
 
     def _evaluate(self) -> float:
         """Every trial draws the same random numbers, whichever came before it."""
-        model = self._stage.model
+        model, fusion = self._stage.model, self._fusion
         device = device_of(model)
         gpus = [device.index] if device is not None and device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.no_grad(), self._fused():
+        fused = nullcontext() if fusion is None else fusion.applied()
+        with torch.random.fork_rng(gpus), torch.no_grad(), fused:
             torch.default_generator.manual_seed(0)
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(0)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from approx_linear.models.fusion.layer import Frozen, can_be_fused, frozen_of, joined
+from approx_linear.models.fusion.layer import Frozen, frozen_of, joined
 from approx_linear.models.fusion.nodes import Example, example_of, module_of
+from approx_linear.models.fusion.obstacles import can_be_fused
 from approx_linear.nn import ApproxMultiheadAttention
 
 

@@ -15,15 +15,8 @@ from approx_linear.functional.contraction import bind
 from approx_linear.functional.geometry import arrange_conv
 from approx_linear.functional.settings import Settings
 from approx_linear.functional.window import Window
-from approx_linear.models.fusion.modules import can_be_skipped
-from approx_linear.nn import ApproxConv1d, ApproxConv2d, ApproxLinear, ApproxModule
-from approx_linear.nn.attention import ApproxProjection
+from approx_linear.models.fusion.obstacles import axes_of
 from approx_linear.nn.ranges import scales_of_ranges
-
-_AXES: dict[type, int] = {ApproxLinear: 0, ApproxProjection: 0, ApproxConv1d: 1, ApproxConv2d: 2}
-# Anything else that an arithmetic or a format may state keeps its layer from fusing.
-_FIELDS = {"input_format", "weight_format"}
-_PARAMETERS = {"asymmetric", "per", "scale", "zero_point"}
 
 
 class Quantiser(NamedTuple):
@@ -59,28 +52,9 @@ class Frozen(NamedTuple):
         return self._replace(w=self.w._replace(scale=scale), bias=bias)
 
 
-def can_be_fused(layer: nn.Module) -> bool:
-    if not isinstance(layer, ApproxModule) or _axes(layer) is None or not can_be_skipped(layer):
-        return False
-    state = layer._approx
-    arithmetic, codes = state.effective.arithmetic, state.weight_codes
-    formats = arithmetic.formats
-    if formats is None or codes is None or codes.source is not layer._own_weight():
-        return False
-    return (
-        arithmetic._stated().keys() <= _FIELDS
-        and not arithmetic._is_blocked
-        and all(format._parameters().keys() <= _PARAMETERS for format in formats)
-        and formats[0].per == "tensor"
-        and (formats[0]._given is not None or layer.ranges is not None)
-        and codes.scales[0].shape == codes.codes.shape[:1]
-        and getattr(layer, "padding_mode", "zeros") == "zeros"
-    )
-
-
 def frozen_of(layer: Any, bias: Tensor | None) -> Frozen:
     """Of a layer that can be fused."""
-    state, axes = layer._approx, _axes(layer)
+    state, axes = layer._approx, axes_of(layer)
     assert axes is not None
     arithmetic, frozen = state.effective.arithmetic, state.weight_codes
     w_format, w_scales, codes = frozen.format, frozen.scales, frozen.codes
@@ -137,12 +111,30 @@ class FusedLayer:
         frozen, tail, images = self.frozen, self.tail, self._as_images(x)
         bound = self._bound or self._bind(images)
         shape, terms = self._by_input.get(x.shape) or self._prepare(x.shape, images, bound)
+        dtype, is_outgrown = self.dtype, False
         if residual is not None:
-            residual = residual if residual.shape == shape else _broadcast(residual, shape)
-            tail = operators.Tail(self._as_images(residual), *tail[1:])
-        arguments = (frozen.bias, frozen.window, self.dtype, terms, tail, non_finite)
+            is_same = residual.shape == shape
+            is_outgrown = not is_same and torch.broadcast_shapes(residual.shape, shape) != shape
+            if is_outgrown:
+                dtype, tail = torch.float32, operators.Tail()
+            else:
+                addend = self._as_images(residual if is_same else residual.expand(shape))
+                tail = operators.Tail(addend, *tail[1:])
+        arguments = (frozen.bias, frozen.window, dtype, terms, tail, non_finite)
         outputs = operators.fused(bound, images, *arguments)
-        return outputs if frozen.axes == 2 else [out.view(shape) for out in outputs]
+        outputs = outputs if frozen.axes == 2 else [out.view(shape) for out in outputs]
+        return self._apply_tail(outputs[0] + residual, non_finite) if is_outgrown else outputs
+
+    def _apply_tail(self, total: Tensor, non_finite: Tensor) -> list[Tensor]:
+        """What the operator does after the add, which it cannot broadcast to a larger residual."""
+        _, activation, keeps_values, format, scales = self.tail
+        non_finite += (total * 0).sum()
+        values = activation(total)
+        outputs = [values.to(self.dtype)] if keeps_values else []
+        if format is not None:
+            codes = operators.quantize(Operand(values.reshape(1, -1), format, *scales))
+            outputs.append(codes.view(values.shape))
+        return outputs
 
     def _as_images(self, x: Tensor) -> Tensor:
         axes = self.frozen.axes
@@ -162,7 +154,9 @@ class FusedLayer:
     ) -> tuple[tuple[int, ...], Tensor | None]:
         """The output's shape, and the expanded weight, which all sizes with one tile share."""
         frozen, window = self.frozen, self.frozen.window
-        channels, _, *taps = frozen.w.values.shape
+        channels, features, *taps = frozen.w.values.shape
+        if not frozen.axes and size[-1] != features:
+            raise ValueError(f"the input has {size[-1]} features, but the layer takes {features}")
         axes = zip(images.shape[2:], taps, *window[:4], strict=True)
         pixels = [(n + a + b - (k - 1) * gap - 1) // step + 1 for n, k, step, gap, a, b in axes]
         shape = (
@@ -175,22 +169,3 @@ class FusedLayer:
         shared = self._terms.setdefault(terms.shape, terms) if terms.numel() else None
         self._by_input[size] = shape, shared
         return shape, shared
-
-
-def _axes(layer: nn.Module) -> int | None:
-    """None for another kind of layer, or for a subclass that computes in its own way."""
-    for cls, axes in _AXES.items():
-        methods = ("forward", "_conv_forward")
-        is_same = (getattr(type(layer), m, None) is getattr(cls, m, None) for m in methods)
-        if isinstance(layer, cls) and all(is_same):
-            return axes
-    return None
-
-
-def _broadcast(residual: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if torch.broadcast_shapes(residual.shape, shape) != shape:
-        raise ValueError(
-            f"a layer's output of shape {list(shape)} is added to one of {list(residual.shape)}, "
-            "but the example had one shape for both; fuse the model with an input like this one"
-        )
-    return residual.expand(shape)

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,9 @@ from torch import nn
 from approx_linear.models.batches import unwrap
 from approx_linear.models.calibration import freeze
 from approx_linear.models.fusion.modules import is_layer
+from approx_linear.models.fusion.obstacles import obstacles_of
 from approx_linear.models.fusion.regions import Region
+from approx_linear.nn import ApproxModule
 
 # A fused call changes the model's modules while it lasts, and a trace changes `nn.Module` itself.
 _ONE_AT_A_TIME = threading.RLock()
@@ -23,7 +26,38 @@ class Fusion:
 
     def __init__(self, model: nn.Module) -> None:
         parents = (module for module in model.modules() if module._modules)
+        self.model = model
         self.regions = [Region(module) for module in parents if not is_layer(module)]
+
+    def fused_layers(self) -> list[str]:
+        fused = {layer for region in self.regions for layer in region.fused_layers()}
+        return [name for name, module in self.model.named_modules() if module in fused]
+
+    def complaint(self) -> str:
+        """The warning for a model whose last call fused nothing."""
+        found = defaultdict(list)
+        for name, module in self.model.named_modules():
+            if isinstance(module, ApproxModule):
+                for obstacle in obstacles_of(module) or [self._obstacle_around(name)]:
+                    found[obstacle].append(name)
+        causes = (
+            f"{repr(names[0]) if names[0] else 'it'} {obstacle}"
+            + f" (like {len(names) - 1} more)" * (len(names) > 1)
+            for obstacle, names in found.items()
+        )
+        model = type(self.model).__name__
+        return f"no layer of this {model} was fused, so it runs as before: {'; '.join(causes)}"
+
+    def _obstacle_around(self, name: str) -> str:
+        """Of a layer that could be fused itself."""
+        if is_layer(self.model):
+            return "is inside no other module, such as an nn.Sequential"
+        obstacles = {region.module: region.obstacle for region in self.regions}
+        while name:
+            name = name.rpartition(".")[0]
+            if obstacle := obstacles.get(parent := self.model.get_submodule(name)):
+                return f"is inside a {type(parent).__name__}, which {obstacle}"
+        return "did not run, or got a keyword, float64 or an image without a batch dimension"
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -51,8 +85,7 @@ class Fused(nn.Module):
     @property
     def fused_layers(self) -> list[str]:
         """The names of the products that the calls so far have fused."""
-        fused = {layer for region in self._fusion.regions for layer in region.fused_layers()}
-        return [name for name, module in self._orig_mod.named_modules() if module in fused]
+        return self._fusion.fused_layers()
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -86,10 +119,5 @@ def fuse(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Fused:
     fused = Fused(freeze(unwrap(model)))
     fused(*inputs, **keywords)
     if not fused.fused_layers:
-        warnings.warn(
-            f"no layer of this {type(model).__name__} was fused, so it runs as before. That takes "
-            "linear or convolution layers inside a module, with integer multipliers and one stored "
-            "scale for each input, as approx_linear.calibrate gives them",
-            stacklevel=2,
-        )
+        warnings.warn(fused._fusion.complaint(), stacklevel=2)
     return fused

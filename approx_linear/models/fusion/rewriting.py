@@ -12,18 +12,38 @@ from torch.utils._pytree import TreeSpec, tree_map_only, tree_unflatten
 from approx_linear.functional.operators import Tail
 from approx_linear.models.fusion import nodes
 from approx_linear.models.fusion.attention import open_attention
-from approx_linear.models.fusion.layer import Frozen, FusedLayer, can_be_fused, frozen_of
-from approx_linear.models.fusion.modules import can_be_skipped, is_torchs
+from approx_linear.models.fusion.layer import Frozen, FusedLayer, frozen_of
+from approx_linear.models.fusion.modules import can_be_skipped, is_layer, is_torchs
+from approx_linear.models.fusion.obstacles import can_be_fused
 from approx_linear.models.fusion.tracing import Trace
+from approx_linear.nn.frozen import version_of
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _COPYING = {"view": "reshape", "view_as": "reshape_as"}
+
+
+class Source(NamedTuple):
+    """A parameter or a buffer as it was when a program read it."""
+
+    store: dict[str, Any]
+    name: str
+    tensor: Tensor | None
+    version: int | None
 
 
 class Program(NamedTuple):
     forward: Callable[[list[Tensor]], list[Any]]
     form: TreeSpec
     layers: list[nn.Module]
+    sources: list[Source]
+
+    def is_current(self) -> bool:
+        for store, name, tensor, version in self.sources:
+            if store.get(name) is not tensor or (
+                tensor is not None and version is not None and tensor._version != version
+            ):
+                return False
+        return True
 
     def run(self, tensors: list[Tensor]) -> Any:
         return tree_unflatten(self.forward(tensors), self.form)
@@ -37,6 +57,7 @@ def rewrite(trace: Trace) -> Program | None:
     graph.output(graph.graph_copy(trace.graph, {}))
     for node in _holders(graph):
         node.meta["object"] = operator.attrgetter(str(node.target))(trace.root)
+    sources = [source for node in _holders(graph) for source in _sources(node, trace.root)]
     for step in (_drop_if_idle, open_attention, _allow_channels_last):
         for node in list(graph.nodes):
             step(node)
@@ -58,11 +79,29 @@ def rewrite(trace: Trace) -> Program | None:
         node.target = f"object_{index}"
         objects[node.target] = node.meta["object"]
     layers = [layer for call in calls for layer in call.meta["layer"].frozen.layers]
-    return Program(fx.GraphModule(objects, graph).forward, trace.form, layers)
+    return Program(fx.GraphModule(objects, graph).forward, trace.form, layers, sources)
 
 
 def _holders(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op in ("call_module", "get_attr")]
+
+
+def _sources(node: fx.Node, root: nn.Module) -> list[Source]:
+    """What a program may hold, or fold into a layer, of the object that the node names."""
+    owner, _, attribute = str(node.target).rpartition(".")
+    if node.op == "get_attr":
+        modules = [root.get_submodule(owner)]
+    else:
+        module = node.meta["object"]
+        is_read = not module.training and (is_layer(module) or nodes.norm_at(node) is not None)
+        modules = list(module.modules()) if is_read else []
+    return [
+        Source(store, name, tensor, None if tensor is None else version_of(tensor))
+        for module in modules
+        for store in (module._parameters, module._buffers)
+        for name, tensor in store.items()
+        if node.op != "get_attr" or name == attribute
+    ]
 
 
 def _drop_if_idle(node: fx.Node) -> None:
@@ -75,13 +114,14 @@ def _allow_channels_last(node: fx.Node) -> None:
     """Fused layers write that layout, where the model's code may count on another for `view`."""
     if node.op == "call_method" and node.target in _COPYING:
         before, after = nodes.example_of(node.args[0]), nodes.example_of(node)
-        if before and after and before.dtype is after.dtype and not node.kwargs:
+        if before and after and before.dtype is after.dtype:
             node.target = _COPYING[str(node.target)]
         return
-    module = node.meta["object"] if node.op == "call_module" else None
-    is_unseen = module is not None and not (
-        can_be_fused(module) or (is_torchs(module) and can_be_skipped(module))
-    )
+    if node.op == "call_module":
+        module = node.meta["object"]
+        is_unseen = not (can_be_fused(module) or (is_torchs(module) and can_be_skipped(module)))
+    else:
+        is_unseen = node.meta.get("is_wrapped", False)  # By `torch.fx.wrap`.
     if is_unseen or node.op == "output":
         for source in node.all_input_nodes:
             example = nodes.example_of(source)

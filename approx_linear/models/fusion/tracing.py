@@ -3,15 +3,19 @@
 The trace is symbolic, so the graph serves inputs of any size.
 """
 
-from collections.abc import Callable, Sequence
+import pickle
+import random
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from approx_linear.models.fusion.modules import is_leaf
 from approx_linear.models.fusion.nodes import Example, is_add
+from approx_linear.models.fusion.symbolic import Tracer
 from approx_linear.models.snapshot import restored
 
 
@@ -22,18 +26,19 @@ class Call(NamedTuple):
     """Those of the last values, which are keywords."""
     values: tuple[Any, ...]
     tensors: list[Tensor]
+    """Each only once."""
 
     @staticmethod
     def of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> "Call | None":
         values = (*arguments, *keywords.values())
-        tensors = [value for value in values if not isinstance(value, bool | str | None)]
+        tensors = [*{id(v): v for v in values if not isinstance(v, bool | str | None)}.values()]
         if all(type(each) in (Tensor, nn.Parameter) and not each.is_nested for each in tensors):
             return Call(tuple(keywords), values, tensors)
         return None
 
     def key(self) -> object:
         """Calls that have the same one share a graph."""
-        kinds = [(v.dim(), v.dtype, v.device) if isinstance(v, Tensor) else v for v in self.values]
+        kinds = self._with([(i, t.dim(), t.dtype, t.device) for i, t in enumerate(self.tensors)])
         casts = [
             torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
         ]
@@ -41,11 +46,15 @@ class Call(NamedTuple):
 
     def make(self, module: nn.Module, tensors: Sequence[Any]) -> Any:
         """Calls the module's own `forward` with other tensors."""
-        others = iter(tensors)
-        values = [next(others) if isinstance(value, Tensor) else value for value in self.values]
+        values = self._with(tensors)
         count = len(values) - len(self.names)
         keywords = dict(zip(self.names, values[count:], strict=True))
         return type(module).forward(module, *values[:count], **keywords)
+
+    def _with(self, others: Sequence[Any]) -> list[Any]:
+        """The values, with something else in the place of each tensor."""
+        by_id = dict(zip(map(id, self.tensors), others, strict=True))
+        return [by_id.get(id(value), value) for value in self.values]
 
 
 class Trace:
@@ -56,23 +65,33 @@ class Trace:
         self.root.module = module
         self.graph: fx.Graph | None = None
         self.form: TreeSpec | None = None
+        self.obstacle: str | None = None
+        """Why there is no graph."""
         self._outlines = {module: _outline(module)}
+        self._kinds = _kinds(module)
 
-        gpus = {tensor.device.index for tensor in call.tensors if tensor.is_cuda}
-        with torch.random.fork_rng(list(gpus)), restored(module) as snapshot:
-            before = {each: _attributes(each) for each in module.modules()}
+        gpus = list({tensor.device.index for tensor in call.tensors if tensor.is_cuda})
+        with torch.random.fork_rng(gpus), restored(module) as snapshot:
+            before, seeds = {each: _attributes(each) for each in module.modules()}, _seeds(gpus)
             inputs = [tensor.clone() for tensor in call.tensors]
             expected = call.make(module, inputs), inputs
             stateful = {each for each, old in before.items() if _attributes(each) != old}
             snapshot.restore()
-            graph = (
-                None if module in stateful else self._trace(module, call, set(map(type, stateful)))
-            )
-            if graph is not None and self._repeats(graph, call, expected):
+            if _seeds(gpus) != seeds:
+                self.obstacle = "draws random numbers"
+            elif module in stateful:
+                self.obstacle = "keeps something in its attributes"
+            elif (graph := self._trace(module, call, set(map(type, stateful)))) is None:
+                self.obstacle = "branches on a tensor, keeps one, or otherwise defeats torch.fx"
+            elif not self._repeats(graph, call, expected):
+                self.obstacle = "writes in place, or otherwise does what its graph does not"
+            else:
                 self.graph = graph
 
     def is_current(self) -> bool:
-        return all(_outline(module) == outline for module, outline in self._outlines.items())
+        return _kinds(self.root.get_submodule("module")) == self._kinds and all(
+            _outline(module) == outline for module, outline in self._outlines.items()
+        )
 
     def _trace(self, module: nn.Module, call: Call, opaque: set[type]) -> fx.Graph | None:
         """Each class whose code defeats the tracer becomes a leaf of the next attempt."""
@@ -85,16 +104,13 @@ class Trace:
         root: Any = type("Root", (nn.Module,), {"forward": forward})()
         root.module = module
         while True:
-            tracer = _Tracer(opaque, self._outlines)
-            try:
-                graph = tracer.trace(root)
-            except Exception:  # A model's code may raise anything when it is given a proxy.
-                if not tracer.entered:
-                    return None
-                opaque.add(type(tracer.entered[-1]))
-            else:
+            tracer = Tracer(opaque)
+            graph = tracer.attempt(root)
+            self._outlines |= {each: _outline(each) for each in tracer.met}
+            if not tracer.blamed:
                 vars(self.root).update(vars(root))  # With the constants, but without the example.
                 return graph
+            opaque.add(type(tracer.blamed[-1]))
 
     def _repeats(self, graph: fx.Graph, call: Call, expected: Any) -> bool:
         assert self.form is not None
@@ -108,28 +124,6 @@ class Trace:
         return is_equal and not recorder.overwrites_shared
 
 
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def __init__(self, opaque: set[type], outlines: dict[nn.Module, object]) -> None:
-        super().__init__()
-        self._opaque, self._outlines = opaque, outlines
-        self.entered: list[nn.Module] = []
-        """The modules whose code is running, or was when an error came."""
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return type(m) in self._opaque or is_leaf(m)
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._outlines[m] = _outline(m)
-        if self.is_leaf_module(m, ""):
-            return super().call_module(m, forward, args, kwargs)
-        self.entered.append(m)
-        out = super().call_module(m, forward, args, kwargs)
-        self.entered.pop()
-        return out
-
-
 class _Recorder(fx.Interpreter):
     """Gives each node of a tensor its `Example`, and watches what is written in place."""
 
@@ -140,8 +134,9 @@ class _Recorder(fx.Interpreter):
         inputs = [(node, t) for node in n.all_input_nodes for t in _tensors(self.env[node])]
         versions = [tensor._version for _, tensor in inputs]
         out = super().run_node(n)
-        memory = {tensor.untyped_storage().data_ptr() for tensor in _tensors(out)}
-        n.meta["aliases"] = [node for node, t in inputs if t.untyped_storage().data_ptr() in memory]
+        n.meta["aliases"] = [node for node, tensor in inputs if _memory(tensor) & _memory(out)]
+        if n.meta.get("assigns"):
+            self.overwrites_shared |= self._outlives(n.all_input_nodes[0], n)
         for (node, tensor), version in zip(inputs, versions, strict=True):
             self.overwrites_shared |= tensor._version != version and _is_shared(node)
         if isinstance(out, Tensor):
@@ -152,10 +147,23 @@ class _Recorder(fx.Interpreter):
             )
         return out
 
+    def _outlives(self, node: fx.Node, reader: fx.Node) -> bool:
+        """Whether the node's memory may still be read after `reader`."""
+        memory, ending = _memory(self.env[node]), self.user_to_last_uses.get(reader, [])
+        later = (value for each, value in self.env.items() if each.users and each not in ending)
+        return bool(memory) and (_is_outside(node) or any(memory & _memory(v) for v in later))
+
+
+def _is_outside(node: fx.Node) -> bool:
+    return node.op in ("placeholder", "get_attr") or any(map(_is_outside, node.meta["aliases"]))
+
 
 def _is_shared(node: fx.Node) -> bool:
-    is_outside = node.op in ("placeholder", "get_attr")
-    return is_outside or len(node.users) > 1 or any(map(_is_shared, node.meta["aliases"]))
+    return _is_outside(node) or len(node.users) > 1 or any(map(_is_shared, node.meta["aliases"]))
+
+
+def _memory(value: Any) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in _tensors(value)}
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -179,6 +187,17 @@ def _outline(module: nn.Module) -> object:
     lists = (m for m in module.children() if isinstance(m, nn.ModuleList | nn.ModuleDict))
     children = [child for parent in (module, *lists) for child in parent._modules.values()]
     return type(module), module.training, children
+
+
+def _kinds(module: nn.Module) -> set[tuple[torch.dtype, torch.device]]:
+    """Code that asks `next(self.parameters())` for these leaves them in the graph as constants."""
+    return {(parameter.dtype, parameter.device) for parameter in module.parameters()}
+
+
+def _seeds(gpus: list[int]) -> object:
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    others = pickle.dumps((random.getstate(), np.random.get_state()))
+    return [state.numpy().tobytes() for state in states], others
 
 
 def _attributes(module: nn.Module) -> list[object]:
