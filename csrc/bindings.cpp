@@ -23,17 +23,18 @@
 
 // ops/ops.h and ops/block_scales.h describe the arguments.
 STABLE_TORCH_LIBRARY(approx_linear, library) {
-  const std::string contraction =
-      "Tensor x, Tensor? x_scale, Tensor? x_zero_point, str x_format, "
-      "Tensor w, Tensor? w_scale, Tensor? w_zero_point, str w_format, "
+  const std::string after_x =
+      "str x_format, Tensor w, Tensor? w_scale, Tensor? w_zero_point, str w_format, "
       "Tensor? bias, Tensor data, str spec, int kernel, str accumulator, Tensor? adder, "
       "ScalarType dtype";
+  const std::string contraction = "Tensor x, Tensor? x_scale, Tensor? x_zero_point, " + after_x;
   const std::string window =
       "int[] stride, int[] dilation, int[] padding_before, int[] padding_after, int groups, "
       "bool channels_last";
   const std::string operand = "Tensor values, Tensor scale, Tensor? zero_point, str format";
   const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
   define("linear(" + contraction + ") -> Tensor");
+  define("linear_per_token(Tensor x, bool asymmetric, " + after_x + ") -> Tensor");
   define("conv2d(" + contraction + ", " + window + ") -> Tensor");
   define("fused(" + contraction + ", " + window +
          ", Tensor? w_terms, Tensor? residual, str activation, float[] numbers, bool keeps_values, "
@@ -48,6 +49,9 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
       "Tensor qk_data, str qk_spec, Tensor pv_data, str pv_spec, ScalarType dtype) -> Tensor");
   define("ranges(Tensor values, int dims) -> Tensor");
   define("scales(Tensor values, int dims, str format, bool asymmetric) -> Tensor[]");
+  define(
+      "follow_range(Tensor(a!) stored, int row, Tensor values, float momentum, str format, "
+      "bool asymmetric) -> Tensor[]");
   define("quantize(" + operand + ") -> Tensor");
   define("dequantize(Tensor(a!) out, " + operand + ", Tensor? map) -> ()");
   define("mask_clipped(Tensor(a!) grad, " + operand + ") -> ()");
@@ -69,12 +73,14 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
 // One registration for every device, so that a device without kernels gets our own error.
 STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&approx::ops::linear));
+  library.impl("linear_per_token", TORCH_BOX(&approx::ops::linear_per_token));
   library.impl("conv2d", TORCH_BOX(&approx::ops::conv2d));
   library.impl("fused", TORCH_BOX(&approx::ops::fused));
   library.impl("expand_weight", TORCH_BOX(&approx::ops::expand_weight));
   library.impl("attention", TORCH_BOX(&approx::ops::attention));
   library.impl("ranges", TORCH_BOX(&approx::ops::ranges));
   library.impl("scales", TORCH_BOX(&approx::ops::scales));
+  library.impl("follow_range", TORCH_BOX(&approx::ops::follow_range));
   library.impl("quantize", TORCH_BOX(&approx::ops::quantize));
   library.impl("dequantize", TORCH_BOX(&approx::ops::dequantize));
   library.impl("mask_clipped", TORCH_BOX(&approx::ops::mask_clipped));

@@ -118,6 +118,17 @@ def test_dtype_and_memory_format_follow_torch(dtype, input_format, weight_format
     assert x.grad.isfinite().all()
 
 
+@both_signs
+@pytest.mark.parametrize("padding", [0, (1, 0), (0, 1)])
+@pytest.mark.parametrize("width", [3, 9, 11])
+def test_patches_with_their_channels_last(m, padding, width, device):
+    layer = al.ApproxConv2d(3, 4, (2, 3), (1, 3), padding, device=device, multiplier=m)
+    layer.to(memory_format=torch.channels_last)
+    x = values(2, 3, 4, width, device=device).contiguous(memory_format=torch.channels_last)
+    x[1, 2, 3, 2] = torch.nan
+    assert_same(layer(x), expected_of(layer, x))
+
+
 def test_any_strides(device):
     layer = al.ApproxConv2d(3, 4, 2, padding=1, device=device, multiplier=noisy(False))
     big = values(4, 7, 9, 9, device=device)

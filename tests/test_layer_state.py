@@ -155,11 +155,35 @@ def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
 
 
 def test_each_mode_runs_few_operators(layer, x):
-    guard = ["any", "where"] if x.is_cuda else []  # Against a batch with nothing finite.
-    training = ["ranges", *guard, "lerp_", "scales", "scales", "linear"]
-    assert operators_of(lambda: layer(x)) == training
+    assert operators_of(lambda: layer(x)) == ["follow_range", "scales", "linear"]
     layer.freeze()
     assert operators_of(lambda: layer(x)) == ["linear"]
+
+
+@pytest.mark.parametrize("name", ["mitchell", "exact_uint8", "exact_int4", "drum:bits=12,k=4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("features", [9, 64, 2056])
+@torch.no_grad()
+def test_a_frozen_layer_fits_its_tokens_in_its_one_operator(name, dtype, features, device):
+    layer = al.ApproxLinear(
+        features, 5, device=device, dtype=dtype, multiplier=name, per_token=True
+    )
+    x = values(4, 3, features, device=device, dtype=dtype)
+    x[0, 0], x[1, 1, -1], x[2, 2, 0] = 0, torch.inf, torch.nan
+    inputs = [x, x[3, 0], x[:0], x.transpose(0, 1), x[1:], x[:1].expand(2, -1, -1)]
+    expected = [layer(each) for each in inputs]
+    layer.freeze()
+    layer(x)
+    assert operators_of(lambda: layer(x)) == ["linear_per_token"]
+    assert_same([layer(each) for each in inputs], expected)
+
+
+@pytest.mark.parametrize("momentum", [0.01, 0.5, 0.9, 1])
+def test_ranges_move_as_by_lerp(momentum, layer, x):
+    layer.range_momentum = momentum
+    expected = layer.ranges.lerp(reference.ranges(x), momentum)
+    layer(x)
+    assert_same(layer.ranges, expected)
 
 
 @pytest.mark.parametrize("undo", ["train", "unfreeze", "load_state_dict"])

@@ -26,7 +26,8 @@ _scales, _quantize = _OPS.scales.default, _OPS.quantize.default
 _dequantize, _mask_clipped = _OPS.dequantize.default, _OPS.mask_clipped.default
 _stack_terms, _unstack_terms = _OPS.stack_terms.default, _OPS.unstack_terms.default
 _fused, _expand_weight = _OPS.fused.default, _OPS.expand_weight.default
-_attention = _OPS.attention.default
+_attention, _follow_range = _OPS.attention.default, _OPS.follow_range.default
+_linear_per_token = _OPS.linear_per_token.default
 _lookup_gradient = _OPS.lookup_gradient.default
 _quantize_blocks, _add_blocks = _OPS.quantize_blocks.default, _OPS.add_blocks.default
 _block_linear = _OPS.block_linear.default
@@ -37,12 +38,17 @@ class Bound(NamedTuple):
 
     operands: tuple[object, ...]
     multiplier: tuple[object, ...]
+    is_per_token: bool = False
+
+    def per_token(self, format: Format) -> "Bound":
+        """For a linear layer. The operator then fits a scale to each row of any input."""
+        return Bound((format.asymmetric, *self.operands[2:]), self.multiplier, True)
 
     def run(
         self, x: Tensor, bias: Tensor | None, window: Window | None, dtype: torch.dtype
     ) -> Tensor:
-        operands, multiplier = self
-        operator = _linear if window is None else _conv2d
+        operands, multiplier, is_per_token = self
+        operator = _linear_per_token if is_per_token else _linear if window is None else _conv2d
         try:
             out: Tensor = _direct(operator)(x, *operands, bias, *multiplier, dtype, *window or ())
         except RuntimeError as error:
@@ -153,6 +159,15 @@ def scales(values: Tensor, dims: int, format: Format) -> Scales:
         return fit_scales(ranges(values, dims), format._scheme)[0], None
     found = _call(_scales, _quantisable(values), dims, format.name, format.asymmetric)
     return found[0], found[1] if format.asymmetric else None
+
+
+def follow_range(
+    stored: Tensor, row: int, values: Tensor, momentum: float, format: Format | None = None
+) -> tuple[Tensor, Scales | None]:
+    """Moves `stored[row]` towards the values' range. Gives that, and the moved row's scales."""
+    name, asymmetric = ("", False) if format is None else (format.name, format.asymmetric)
+    found = _call(_follow_range, stored, row, _quantisable(values), momentum, name, asymmetric)
+    return found[0], None if format is None else (found[1], found[2] if asymmetric else None)
 
 
 def quantize(operand: Operand) -> Tensor:

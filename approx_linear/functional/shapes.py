@@ -39,6 +39,10 @@ def _contraction(
     return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=dtype)
 
 
+def _linear_per_token(x: Tensor, asymmetric: bool, *others: Any) -> Tensor:
+    return _contraction(x, None, None, *others)
+
+
 def _convolution(
     x: Tensor,
     w: Tensor,
@@ -84,6 +88,12 @@ def _ranges(values: Tensor, dims: int) -> Tensor:
 def _scales(values: Tensor, dims: int, format: str, asymmetric: bool) -> list[Tensor]:
     dtypes = [torch.float32, torch.int32] if asymmetric else [torch.float32]
     return [values.new_empty(math.prod(values.shape[:dims]), dtype=dtype) for dtype in dtypes]
+
+
+def _follow_range(
+    stored: Tensor, row: int, values: Tensor, momentum: float, format: str, asymmetric: bool
+) -> list[Tensor]:
+    return [_ranges(values, 0), *(_scales(values, 0, format, asymmetric) if format else ())]
 
 
 def _scales_of_each(
@@ -138,12 +148,14 @@ def _lookup_gradient(grad: Tensor, p: Tensor, *others: object) -> Tensor:
 
 
 register_fake("approx_linear::linear", _contraction)
+register_fake("approx_linear::linear_per_token", _linear_per_token)
 register_fake("approx_linear::conv2d", _contraction)
 register_fake("approx_linear::fused", _fused)
 register_fake("approx_linear::attention", _attention)
 register_fake("approx_linear::ranges", _ranges)
 register_fake("approx_linear::scales", _scales)
 torch.library.register_vmap("approx_linear::scales", _scales_of_each)
+register_fake("approx_linear::follow_range", _follow_range)
 register_fake("approx_linear::quantize", _quantize)
 register_fake("approx_linear::dequantize", _in_place)
 register_fake("approx_linear::mask_clipped", _in_place)

@@ -263,7 +263,7 @@ class ApproxModule(Configurable, RangeHolder):
             out = multiply(x, w, shift, window, state.effective)
             is_one_call = window is None or is_planar(window)
             if is_plain and frozen is not None and shift is bias and is_one_call:
-                self._prepare_replay(x, w)
+                self._prepare_replay(x, w, window is None)
         if observers:
             self._report(x, w, out, bias, window)
         return out if restore is None else restore(out)
@@ -280,18 +280,20 @@ class ApproxModule(Configurable, RangeHolder):
         for observer in self._observers:
             observer.callback(self, Observation(x, w, bias, window, m, out))
 
-    def _prepare_replay(self, x: Operand, w: Operand) -> None:
-        """Keeps the operator's arguments, if the input's scale does not depend on its values."""
-        state = self._approx
+    def _prepare_replay(self, x: Operand, w: Operand, is_linear: bool) -> None:
+        """Keeps the operator's arguments, if they do not depend on the input's values."""
+        state, format = self._approx, x.format
         frozen, known = state.weight_codes, state.range_scales
         assert frozen is not None
-        assert x.format is not None
+        assert format is not None
         is_fitted = (
             known is not None and known.scales[0] is not None and known.scales[0][0] is x.scale
         )
-        is_fixed = is_fitted or (x.format._given is not None and x.format.per == "tensor")
-        if is_fixed and not state.effective.arithmetic._is_blocked:
+        is_fixed = is_fitted or (format._given is not None and format.per == "tensor")
+        is_per_token = is_linear and format._given is None and format.per == "row"
+        if (is_fixed or is_per_token) and not state.effective.arithmetic._is_blocked:
             bound = bind(x, w, state.effective)
+            bound = bound.per_token(format) if is_per_token else bound
             fitted = known if is_fitted else None
             replay = Replay(bound, frozen.source, frozen.version, fitted, x.values.device)
             # A replayed call is not counted towards the proof that would speed it up.

@@ -67,7 +67,7 @@ class RangeScales(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """A frozen layer's call to its operator, which serves any input while the scales are fixed."""
+    """A frozen layer's call to its operator, which serves any input while nothing changes."""
 
     bound: operators.Bound
     weight: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.functional import operators
-from approx_linear.nn.ranks import widest_across_ranks
+from approx_linear.nn.ranks import shares_ranges, widest_across_ranks
 from approx_linear.nn.recomputation import Calls, Fitted, is_recomputing
 
 
@@ -61,11 +61,10 @@ class MovingAverage:
         self, stored: Tensor, operands: Sequence[Tensor], momentum: float, arithmetic: Arithmetic
     ) -> Fitted:
         """Moves `stored` towards the operands' ranges, and returns the scales for this call."""
-        if len(operands) == 1:
-            seen = operators.ranges(operands[0])
-        else:
-            seen = torch.cat([operators.ranges(operand) for operand in operands])
         is_eager = not torch.compiler.is_compiling()
+        if is_eager and len(operands) == 1 and not (is_recomputing() or shares_ranges()):
+            return self._step_alone(stored, operands[0], momentum, arithmetic)
+        seen = torch.cat([operators.ranges(operand) for operand in operands])
         if is_eager and is_recomputing():
             return self._calls.recall(seen, scales_of_ranges(stored, arithmetic))
         target = widest_across_ranks(seen)
@@ -75,9 +74,18 @@ class MovingAverage:
             used = _moved(stored, target, momentum)
             stored.copy_(used)
             return scales_of_ranges(used, arithmetic)
-        fitted = scales_of_ranges(stored.lerp_(_unless_blank(target, stored), momentum), arithmetic)
+        fitted = scales_of_ranges(_move(stored, target, momentum), arithmetic)
         self._calls.remember(seen, fitted)
         return fitted
+
+    def _step_alone(
+        self, stored: Tensor, operand: Tensor, momentum: float, arithmetic: Arithmetic
+    ) -> Fitted:
+        """The same in one operator, since a training step waits for the host."""
+        assert arithmetic._formats is not None
+        seen, scales = operators.follow_range(stored, 0, operand, momentum, arithmetic._formats[0])
+        self._calls.remember(seen, [scales, None])
+        return [scales, None]
 
     def hold(self, stored: Tensor, key: Tensor, arithmetic: Arithmetic) -> Fitted:
         """The scales for operands that are yet to come. A recomputation finds them by `key`."""
@@ -102,19 +110,16 @@ class MovingAverage:
         self._calls = Calls()
 
 
-def _unless_blank(seen: Tensor, stored: Tensor) -> Tensor:
-    """An operand with nothing but NaN, Inf and 0 has the range (0, 0), which tells of no scale."""
-    if seen.is_cpu and type(seen) is Tensor and [0, 0] not in seen.tolist():  # It costs no wait.
-        return seen
-    return seen.where(seen.any(1, True), stored)
+def _move(stored: Tensor, target: Tensor, momentum: float) -> Tensor:
+    for row, pair in enumerate(target):
+        operators.follow_range(stored, row, pair, momentum)
+    return stored
 
 
 @torch.library.custom_op("approx_linear::moved_ranges", mutates_args=())
 def _moved(stored: Tensor, target: Tensor, momentum: float) -> Tensor:
-    """`lerp` for a compiled graph, whose recomputation finds `stored` moved already."""
-    if is_recomputing():
-        return stored.clone()
-    return torch.lerp(stored, _unless_blank(target, stored), momentum)
+    """`_move` for a compiled graph, whose recomputation finds `stored` moved already."""
+    return stored.clone() if is_recomputing() else _move(stored.clone(), target, momentum)
 
 
 _moved.register_fake(lambda stored, target, momentum: torch.empty_like(stored))

@@ -35,8 +35,8 @@ def is_in_ddp() -> bool:
     return DistributedDataParallel._active_ddp_module is not None
 
 
-def widest_across_ranks(ranges: Tensor) -> Tensor:
-    """Inside DistributedDataParallel, the ranges of the whole batch. Elsewhere ranks go alone.
+def shares_ranges() -> bool:
+    """Whether this call's ranges are to be those of all ranks, as inside DistributedDataParallel.
 
     A rank that has joined answers only DDP's own collectives. One of those broadcasts the buffers,
     and so the ranges.
@@ -44,10 +44,13 @@ def widest_across_ranks(ranges: Tensor) -> Tensor:
     wrapper = DistributedDataParallel._active_ddp_module
     if wrapper is None:
         _follow_sharded_models()
-        return ranges
-    if wrapper._join_config.enable:
-        return ranges
-    return _widest(ranges.clone(), [wrapper.process_group])
+    return wrapper is not None and not wrapper._join_config.enable
+
+
+def widest_across_ranks(ranges: Tensor) -> Tensor:
+    """The ranges of the whole batch, or this very tensor where ranks go alone."""
+    wrapper: Any = DistributedDataParallel._active_ddp_module
+    return _widest(ranges.clone(), [wrapper.process_group]) if shares_ranges() else ranges
 
 
 def _widest(ranges: Tensor, groups: list[Any]) -> Tensor:

@@ -26,18 +26,20 @@ struct Problem {
   }
 };
 
-// Where the range of each row goes: as it is, or as the QuantParams that fit it.
+// Where the range of each row goes: as it is, and as the QuantParams that fit it.
 struct RangeOutput {
   Range* ranges = nullptr;
   float* scales = nullptr;
   int32_t* zero_points = nullptr;  // null for a symmetric format
   CodeFormat format{};
+  // If there is one, the only row moves this towards its range, and the scale fits the result.
+  Range* average = nullptr;
+  float momentum = 0;
 
   AL_HOST_DEVICE void write(int64_t row, Range range) const {
-    if (ranges) {
-      ranges[row] = range;
-      return;
-    }
+    if (ranges) ranges[row] = range;
+    if (average) range = *average = average->moved(range, momentum);
+    if (!scales) return;
     const QuantParams params = QuantParams::fit(range, format, zero_points != nullptr);
     scales[row] = params.scale;
     if (zero_points) zero_points[row] = params.zero_point;
@@ -45,7 +47,7 @@ struct RangeOutput {
 
   RangeOutput from(int64_t row) const {
     const auto skip = [row](auto* data) { return data ? data + row : nullptr; };
-    return {skip(ranges), skip(scales), skip(zero_points), format};
+    return {skip(ranges), skip(scales), skip(zero_points), format, average, momentum};
   }
 };
 
@@ -57,6 +59,8 @@ struct RangeProblem {
   int64_t rows, length;
   RangeOutput out;
   int parts = 1;  // A GPU cuts a long row into so many, and writes them to out[row][part].
+  // A GPU can go on to quantise whole rows to bytes. One with NaN or Inf then gets a scale of NaN.
+  uint8_t* codes = nullptr;
 };
 
 // One byte for each part of an encoding, set when that part met NaN or Inf. Every byte is written,

@@ -16,6 +16,14 @@ struct CodeFormat {
 
 struct Range {
   float lo, hi;
+
+  // As torch.lerp. Nothing but NaN, Inf and 0 has the range (0, 0), which tells of no scale.
+  AL_HOST_DEVICE Range moved(Range target, float share) const {
+    if (target.lo == 0 && target.hi == 0) return *this;
+    const Range start = share < 0.5F ? *this : target;
+    const float step = share < 0.5F ? share : share - 1;
+    return {fmaf(step, target.lo - lo, start.lo), fmaf(step, target.hi - hi, start.hi)};
+  }
 };
 
 // value = scale * (code - zero_point)

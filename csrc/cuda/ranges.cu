@@ -1,4 +1,4 @@
-// The least and greatest finite value of each row.
+// The least and greatest finite value of each row, and the codes that fit them.
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/vector.cuh"
@@ -28,6 +28,33 @@ __device__ uint32_t warp_max(uint32_t value) {
   }
   return value;
 #endif
+}
+
+// By a whole block, which has just read the row and so finds it in the cache.
+template <class Value, int kCount>
+__device__ void quantise_row(const RangeProblem& p, int64_t row, int64_t vectors) {
+  const Value* values = static_cast<const Value*>(p.values) + row * p.length;
+  uint8_t* codes = p.codes + row * p.length;
+  const int32_t zero_point = p.out.zero_points ? p.out.zero_points[row] : 0;
+  const Quantiser quantiser({p.out.scales[row], zero_point}, p.out.format);
+  float zeros = 0;  // NaN if a value is not finite
+  const auto code_of = [&](Value value) {
+    zeros = fmaf(static_cast<float>(value), 0, zeros);
+    return static_cast<uint8_t>(quantiser.code(static_cast<float>(value)));
+  };
+  if (!Vector<uint8_t, kCount>::is_aligned(codes)) vectors = 0;
+#pragma unroll 2
+  for (int64_t i = threadIdx.x; i < vectors; i += blockDim.x) {
+    const auto vector = Vector<Value, kCount>::load(values + i * kCount);
+    Vector<uint8_t, kCount> own;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) own[j] = code_of(vector[j]);
+    own.store_whole(codes + i * kCount);
+  }
+  for (int64_t i = vectors * kCount + threadIdx.x; i < p.length; i += blockDim.x) {
+    codes[i] = code_of(values[i]);
+  }
+  if (__syncthreads_or(zeros != 0) && threadIdx.x == 0) p.out.scales[row] = NAN;
 }
 
 // blockIdx.y is the part of a row.
@@ -61,6 +88,7 @@ __global__ __launch_bounds__(kThreads) void ranges_kernel(RangeProblem p) {
       p.out.write(row * gridDim.y + blockIdx.y, bit_cast<Range>(ends));
     }
     __syncthreads();
+    if (p.codes) quantise_row<Value, kCount>(p, row, vectors);
   }
 }
 

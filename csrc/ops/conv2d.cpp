@@ -54,6 +54,24 @@ void split(Axis whole, int64_t groups, Axis& group, Axis& within) {
   group = {groups, within.size * whole.stride};
 }
 
+// Where windows lie side by side and channels are last, each row of a window is one wide pixel. A
+// ViT's three channels are then not padded to a whole vector.
+void merge_window_rows(Contraction& p) {
+  const int64_t taps = p.w.x.size, channels = p.x.channel.size;
+  const auto is_one_run = [&](const Source& s) {
+    return s.x.stride == channels * s.channel.stride;
+  };
+  if (taps == 1 || p.width.stride != taps || p.width.dilation != 1 || p.x.left != 0 ||
+      p.padded_width() > p.x.x.size || p.x.group.size != 1 || !is_one_run(p.x) ||
+      !is_one_run(p.w) || p.multiplier.spec.is_float() || !p.accumulator.is_exact()) {
+    return;
+  }
+  p.x.channel.size = p.w.channel.size = channels * taps;
+  p.x.x = {p.width.outputs, p.x.x.stride * taps};
+  p.w.x = {};
+  p.width.stride = 1;
+}
+
 }  // namespace
 
 void describe_convolution(Contraction& contraction, const OperandArguments& input,
@@ -86,6 +104,7 @@ void describe_convolution(Contraction& contraction, const OperandArguments& inpu
       window_axis(p.x.x, p.w.x.size, stride[1], dilation[1], padding_before[1], padding_after[1]);
 
   check_sizes(p);
+  merge_window_rows(p);
 
   p.bias = bias_of(bias, channels, x);
   p.bias.group_stride = columns;

@@ -27,6 +27,14 @@ Tensor linear(const Tensor& x, const OptionalTensor& x_scale, const OptionalTens
               int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
               ScalarType dtype);
 
+// The same for real values of x, to each of whose rows it first fits a scale.
+Tensor linear_per_token(const Tensor& x, bool is_asymmetric, const std::string& x_format,
+                        const Tensor& w, const OptionalTensor& w_scale,
+                        const OptionalTensor& w_zero_point, const std::string& w_format,
+                        const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+                        int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+                        ScalarType dtype);
+
 // x[B, C, H, W] by w[N, C / groups, kH, kW]. The four lists are each (height, width).
 Tensor conv2d(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& x_zero_point,
               const std::string& x_format, const Tensor& w, const OptionalTensor& w_scale,
@@ -84,6 +92,11 @@ Tensor ranges(const Tensor& values, int64_t dims);
 // The scales that fit those ranges, followed by the zero points if the format is asymmetric.
 std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string& format,
                            bool is_asymmetric);
+
+// Moves the pair stored[row] towards the range of the values. Gives that range, and then what
+// `scales` would give for the moved pair, unless the format is empty.
+std::vector<Tensor> follow_range(const Tensor& stored, int64_t row, const Tensor& values,
+                                 double momentum, const std::string& format, bool is_asymmetric);
 
 // The codes of weights [N, K] or [N, C, kH, kW], with channels last, as the kernels read them.
 // Above 8 bits they are bit patterns in int16, whatever their sign.

@@ -1,4 +1,4 @@
-// The range of each row of a tensor, as it is or as a scale and a zero point.
+// The range of each row of a tensor, and the scales, zero points and codes that follow from it.
 #include <torch/csrc/stable/ops.h>
 
 #include "ops/backend.h"
@@ -66,6 +66,17 @@ void fill_ranges(const Backend& backend, const Tensor& values, Dtype dtype, int6
   }
 }
 
+// Appends the scales, and the zero points if there are any, and says where they lie.
+RangeOutput add_scales(std::vector<Tensor>& found, const Tensor& values, int64_t rows,
+                       const std::string& format, bool is_asymmetric) {
+  const auto add = [&](ScalarType type) {
+    return found.emplace_back(allocate(values, type, {&rows, 1})).mutable_data_ptr();
+  };
+  return {.scales = static_cast<float*>(add(ScalarType::Float)),
+          .zero_points = static_cast<int32_t*>(is_asymmetric ? add(ScalarType::Int) : nullptr),
+          .format = format_of(format)};
+}
+
 }  // namespace
 
 Tensor ranges(const Tensor& values, int64_t dims) {
@@ -81,17 +92,58 @@ Tensor ranges(const Tensor& values, int64_t dims) {
 std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string& format,
                            bool is_asymmetric) {
   const Dtype dtype = quantisable_dtype(values);
-  const int64_t rows = rows_of(values, dims);
   const Backend backend(values);
-  std::vector<Tensor> found{allocate(values, ScalarType::Float, {&rows, 1})};
-  RangeOutput out{.scales = static_cast<float*>(found[0].mutable_data_ptr()),
-                  .format = format_of(format)};
-  if (is_asymmetric) {
-    found.push_back(allocate(values, ScalarType::Int, {&rows, 1}));
-    out.zero_points = static_cast<int32_t*>(found[1].mutable_data_ptr());
-  }
+  std::vector<Tensor> found;
+  const RangeOutput out = add_scales(found, values, rows_of(values, dims), format, is_asymmetric);
   fill_ranges(backend, without_repeats(values, dims), dtype, dims, out);
   return found;
+}
+
+std::vector<Tensor> follow_range(const Tensor& stored, int64_t row, const Tensor& values,
+                                 double momentum, const std::string& format, bool is_asymmetric) {
+  const Dtype dtype = quantisable_dtype(values);
+  check_same_device(stored, "the stored ranges", values);
+  if (float_dtype(stored, "the stored ranges") != Dtype::Float32 || !stored.is_contiguous() ||
+      row < 0 || row >= stored.numel() / 2) {
+    reject("the stored ranges are ", name_of(stored.scalar_type()), " of shape ", shape_of(stored),
+           ", expected contiguous torch.float32 with a pair number ", row);
+  }
+  const Backend backend(values);
+  const int64_t pair[] = {1, 2};
+  std::vector<Tensor> found{allocate(values, ScalarType::Float, pair)};
+  RangeOutput out;
+  if (!format.empty()) out = add_scales(found, values, 1, format, is_asymmetric);
+  out.ranges = static_cast<Range*>(found[0].mutable_data_ptr());
+  out.average = static_cast<Range*>(stored.mutable_data_ptr()) + row;
+  out.momentum = static_cast<float>(momentum);
+  fill_ranges(backend, without_repeats(values, 0), dtype, 0, out);
+  return found;
+}
+
+Tensor linear_per_token(const Tensor& x, bool is_asymmetric, const std::string& x_format,
+                        const Tensor& w, const OptionalTensor& w_scale,
+                        const OptionalTensor& w_zero_point, const std::string& w_format,
+                        const OptionalTensor& bias, const Tensor& data, const std::string& spec,
+                        int64_t kernel, const std::string& accumulator, const OptionalTensor& adder,
+                        ScalarType dtype) {
+  const Dtype x_dtype = quantisable_dtype(x);
+  const Backend backend(x);
+  const int64_t dims = x.dim() - 1, rows = rows_of(x, dims), count = x.numel();
+  std::vector<Tensor> found;
+  const RangeOutput out = add_scales(found, x, rows, x_format, is_asymmetric);
+  Tensor operand = x;
+  // One kernel in place of three, which is what a decoding model waits for.
+  if (x.is_cuda() && x.is_contiguous() && 0 < count && count <= backend.device().scratch_bytes &&
+      !Spec::from_text(spec).is_function()) {
+    operand = allocate(x, out.format.is_signed ? ScalarType::Char : ScalarType::Byte, sizes_of(x));
+    backend.find_ranges({x.const_data_ptr(), x_dtype, rows, count / rows, out, 1,
+                         static_cast<uint8_t*>(operand.mutable_data_ptr())});
+  } else {
+    fill_ranges(backend, without_repeats(x, dims), x_dtype, dims, out);
+  }
+  return linear(operand, found[0], is_asymmetric ? OptionalTensor(found[1]) : std::nullopt,
+                x_format, w, w_scale, w_zero_point, w_format, bias, data, spec, kernel, accumulator,
+                adder, dtype);
 }
 
 }  // namespace approx::ops
