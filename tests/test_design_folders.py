@@ -47,6 +47,23 @@ def test_a_helper_with_two_definitions_is_not_guessed(tmp_path):
     assert al.load([tmp_path / "rtl/m.v", tmp_path / "rtl/a.v"]) == even()
 
 
+def test_a_netlist_beside_its_source_lends_it_no_helpers(tmp_path):
+    write(tmp_path, {"m.v": TOP, "parts.v": CUT, "netlist.v": TOP + CUT.replace("14", "15")})
+    assert al.load(tmp_path / "m.v") == even()
+    assert al.load(tmp_path / "netlist.v") == al.multiplier("exact_uint4")
+
+
+def test_a_helper_gets_a_row_only_if_it_multiplies(tmp_path):
+    def module(name, body):
+        return design(body).replace("module m", f"module {name}")
+
+    top = design("wire [7:0] q; core a(x, w, p); row b(x, w, q);")
+    core, row = module("core", "assign p = x * w;"), module("row", "assign p = x * (w & 9);")
+    write(tmp_path, {"m.v": top, "core.v": core, "row.v": row})
+    assert al.load(tmp_path / "row.v").metrics().mae > 0
+    assert [found.name for found in gather(tmp_path)] == ["core", "m"]
+
+
 def test_a_listed_folder_holds_helpers_and_data(tmp_path):
     rom = """module cut(input [3:0] a, output [3:0] b); reg [3:0] rom [0:15];
         initial $readmemh("C:/Users/me/cut.mem", rom); assign b = rom[a]; endmodule"""
@@ -58,6 +75,7 @@ def test_a_listed_folder_holds_helpers_and_data(tmp_path):
 def test_a_study_passes_over_helpers_and_testbenches(tmp_path):
     broken = design("assign p = ;").replace("module m", "module bad")
     write(tmp_path, {"m.v": TOP, "cut.v": CUT, "bench.v": BENCH, "bad.v": broken})
+    write(tmp_path, {"run.tcl": "read_verilog m.v", "m.vcd": "$date", "sim.log": "PASS"})
     assert [(found.name, found.value) for found in gather(tmp_path)] == [
         ("bad.v", None),
         ("m", even()),

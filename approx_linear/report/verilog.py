@@ -51,4 +51,4 @@ def _chosen(record: SweepRecord | SearchRecord) -> dict[str, Arithmetic]:
 
 
 def _formats(arithmetic: Arithmetic) -> str:
-    return " x ".join(map(str, arithmetic.formats or ()))
+    return " x ".join(map(str, arithmetic.formats or ["float"]))

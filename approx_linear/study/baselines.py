@@ -44,7 +44,10 @@ def baselines_for(
     for baseline in usable(fit(model, layers, wanted)):
         distinct.setdefault(tuple(baseline.arithmetics.values()), baseline)
     found = named_apart(distinct.values(), [FLOAT, *names])
-    return found + (_narrower(model, layers, [*found, *candidates]) if narrower else [])
+    if not narrower:
+        return found
+    found += _narrower(model, layers, [*found, *candidates])
+    return sorted(found, key=lambda each: -sum(circuit_of(each.value).bits) if each.value else 0)
 
 
 def exact_candidate(model: nn.Module, layers: Sequence[str], exact: Multiplier) -> Candidate:

@@ -12,8 +12,10 @@ from approx_linear.arithmetic import AccumulatorLike, Arithmetic, ArithmeticLike
 from approx_linear.arithmetic.adder import accumulator_of
 from approx_linear.arithmetic.spec import parse, with_fields
 from approx_linear.formats import costs
+from approx_linear.formats.c.reading import CPP_SUFFIXES
 from approx_linear.formats.codes import Signs
 from approx_linear.formats.hdl.design import is_design, parts_of_others
+from approx_linear.formats.hdl.files import NETLISTS, VERILOG, VHDL
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.loading import library
@@ -35,6 +37,24 @@ Sheet: TypeAlias = list[costs.Row]
 """The rows of a folder's cost sheets."""
 
 _DOCUMENTS = (".md", ".rst", ".pdf", ".html", ".png", ".svg", ".json", ".jsonl", ".py")
+# Among designs, a file with another suffix that does not load is a script, a log or the like.
+_OF_MULTIPLIERS = (
+    *(*VERILOG, *VHDL, *NETLISTS, ".c", ".h", *CPP_SUFFIXES),
+    *(
+        ".csv",
+        ".tsv",
+        ".txt",
+        ".xlsx",
+        ".mat",
+        ".npy",
+        ".npz",
+        ".pt",
+        ".pth",
+        ".safetensors",
+        ".bin",
+    ),
+)
+_MOST_NMED = 1 / 16  # About a quarter of the mean exact product.
 
 
 class Candidate(NamedTuple):
@@ -203,10 +223,17 @@ def _folder(folder: Path, done: Collection[Path] = ()) -> Iterator[Candidate]:
             sheet += costs.read(file)
         except ValueError as error:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
+    if any(map(is_design, files)):
+        parts |= {file for file in files if file.suffix.lower() not in _OF_MULTIPLIERS}
     for file in files:
         if file not in sheets and file not in done:
             found = _file(file, sheet)
-            yield from (each for each in found if not each.error or file not in parts)
+            yield from (each for each in found if file not in parts or _multiplies(each))
+
+
+def _multiplies(candidate: Candidate) -> bool:
+    """A helper may be a narrower multiplier, or only lie near one, as a row of Booth's does."""
+    return candidate.multiplier is not None and candidate.multiplier.metrics().nmed <= _MOST_NMED
 
 
 def _is_passed_over(file: Path) -> bool:

@@ -166,8 +166,10 @@ class Project:
 
     def _search(self, name: str, user: Path, beside: list[str]) -> Path | None:
         for paths in self._places(user, beside):
-            if any(name in self._files[path].units for path in paths):
-                return self._define(name, paths)
+            if homes := [path for path in paths if name in self._files[path].units]:
+                # A netlist or an older copy of the whole design has versions of its helpers too.
+                own = [path for path in homes if self.top not in self._files[path].units]
+                return self._define(name, own or homes)
         return None
 
     def _places(self, user: Path, beside: list[str]) -> Iterator[list[Path]]:
