@@ -247,6 +247,9 @@ def test_nan_reaches_only_its_own_outputs_and_nothing_may_be_empty(device, text)
     expected[2], expected[:, 3] = True, True
     assert torch.equal(AF.linear(x, w, bias, text).isnan().cpu(), expected)
     assert AF.linear(x[:0], w, bias, text).shape == (0, 11)
+    trained = w.clone().requires_grad_()
+    AF.linear(x[:0], trained, bias, text).sum().backward()
+    assert not trained.grad.any()
     assert torch.equal(AF.linear(x[:, :0], w[:, :0], bias, text), bias.expand(9, -1))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -172,6 +173,16 @@ def test_blocks_hold_few_scores_and_skip_hidden_keys(small_blocks):
         out.sum().backward()
     assert largest.elements == 8 * 16 * 128
     assert sum(each.numel() for each in saved) < 8 * 128 * 128 // 4
+
+
+def test_both_passes_hand_freed_blocks_back_to_the_system(small_blocks):
+    q = values(17 * 16, 8).requires_grad_()
+    small_blocks()
+    with patch("ctypes.CDLL") as libc:
+        out = attention(q, q, q, multiplier="drum", per_token=True)
+        assert libc().malloc_trim.call_count == 2
+        out.sum().backward()
+        assert libc().malloc_trim.call_count == 4
 
 
 def test_the_backward_pass_drops_what_the_forward_pass_dropped(small_blocks, device):

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from plans import OLDER_GPU, TURING, limits, shifted_terms
+from torch import nn
 
 import approx_linear as al
 from approx_linear import _C, reference
@@ -48,6 +49,11 @@ def draw_multiplier(seed):
         if kind == 5:
             table += torch.randint(-999, 999, (size[0], 1)) + torch.randint(-999, 999, (size[1],))
     return al.Multiplier.from_table(table, signed)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x) + x))
 
 
 class Case:
@@ -150,6 +156,33 @@ class Case:
         run = functools.partial(al.functional.conv2d, x, w, bias, *geometry, a)
         return run, reference.conv2d(x, w, bias, a, *geometry)
 
+    def fused(self):
+        """Two convolutions, of which the first has a whole tail and hands the second its codes."""
+        if self.dtype is torch.float16:  # A noisy table would overflow it, which stops fusing.
+            self.dtype = torch.bfloat16
+        groups = self.draw.choice([1, 1, 2, 4])
+        channels = groups * self.draw.choice([4 * self.size(40), self.size(40)])
+        activation = self.draw.choice([nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU, nn.GELU])()
+        taps, window = self.draw.choice([1, 3]), {"groups": groups}
+        window["padding"] = (taps // 2, taps // 2)
+        first = nn.Conv2d(channels, channels, taps, **window)
+        net = Residual(first, activation, nn.Conv2d(channels, self.size(40), 1))
+        x = self.values(self.size(3), channels, self.size(12), self.size(12))
+        al.convert(net.to(self.device, self.dtype).requires_grad_(False), self.m)
+        al.calibrate(net, [x], progress=False)
+
+        def stated(layer, x, **rest):
+            return reference.fused(x, layer.weight, layer.bias, self.m, layer.ranges, **rest)
+
+        def run(kernel=None):
+            for layer in net[0], net[2]:
+                layer.kernel = kernel
+            return al.fuse(net, x)(x)
+
+        hidden = stated(net[0], x, residual=x, activation=activation, **window)
+        hidden = hidden.to(self.dtype) if max(self.m.bits) > 8 else hidden  # It gets no codes.
+        return run, stated(net[2], hidden).to(self.dtype)
+
     def caps(self):
         """Which of a kernel's plans runs, on what the device is said to be."""
         caps = {"plan_rank": self.draw.choice([0, 0, 1, 2, self.draw.randrange(30)])}
@@ -164,7 +197,8 @@ class Case:
 def test_random_cases(share, device, pytestconfig):
     for seed in range(share, max(pytestconfig.getoption("--cases"), SHARES), SHARES):
         case = Case(seed, device)
-        run, expected = case.draw.choice([case.int_linear, case.linear, case.conv2d])()
+        kind = case.draw.choice([case.int_linear, case.linear, case.conv2d])
+        run, expected = case.fused() if seed % 11 == 10 else kind()
         for kernel in al.kernels(case.m, device):
             with limits(**case.caps()):
                 result = run(kernel=kernel)
@@ -176,9 +210,27 @@ def test_random_cases(share, device, pytestconfig):
 
 @pytest.mark.gpu
 def test_a_turing_gpu_runs_every_multiplier():
-    for seed in range(24):
+    for seed in range(28):
         case = Case(seed, torch.device("cuda", 0))
-        run, expected = [case.int_linear, case.linear, case.conv2d][seed % 3]()
+        run, expected = [case.int_linear, case.linear, case.conv2d, case.fused][seed % 4]()
         with limits(**TURING):
             assert torch.equal(run(), expected), seed
         assert _C.last_choice().plan.kernel in ("reduce", "direct", "tiled")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        "lmul:format=e4m3",
+        "float_truncated",
+        "truncated; accumulator=saturate:bits=16",
+    ],
+)
+def test_a_turing_gpu_runs_every_arithmetic(arithmetic):
+    x, w = torch.randn(2, 300, 96, generator=torch.Generator().manual_seed(0))
+    with limits(**TURING):
+        found = al.functional.linear(x.cuda(), w.cuda(), None, arithmetic)
+    assert _C.last_choice().plan.kernel not in ("factored", "panel")
+    expected = al.functional.linear(x, w, None, arithmetic)
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-5, atol=1e-4)

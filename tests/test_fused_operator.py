@@ -67,6 +67,7 @@ class Layer:
         ("two_terms", 12, 12, torch.float32, "gelu_tanh"),
         ("three_terms_mixed", 12, 12, torch.bfloat16, "silu"),
         ("four_terms", 24, 12, torch.float32, "none"),
+        ("nine_terms", 260, 1, torch.bfloat16, "relu6"),
         ("residual_signed", 8, 1, torch.float16, "none"),
     ],
 )

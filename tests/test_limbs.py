@@ -134,6 +134,14 @@ def test_a_c_model_is_proved_once_that_pays_and_never_again(device, tmp_path, mo
         assert_factored(again, np.arange(2738, 2744), np.arange(-1360, -1354))
 
 
+def test_forcing_the_factored_kernel_makes_the_proof(tmp_path, monkeypatch):
+    monkeypatch.setenv("APPROX_LINEAR_CACHE", str(tmp_path))
+    m = al.load(ONE_ODD_PAIR.replace("2741", "2742"), bits=(13, 12))
+    x, w = torch.tensor([[2742]]), torch.tensor([[-1357]])
+    assert "factored" not in al.kernels(m)
+    assert int_linear(x, w, m, "factored", torch.int64) == m(x, w) != x * w
+
+
 def test_a_damaged_proof_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("APPROX_LINEAR_CACHE", str(tmp_path))
     source = "int32_t low_bits_off(int16_t x, int8_t w) { return (x & ~3) * w; }"

@@ -95,6 +95,8 @@ def dequantized(operand: Operand) -> Tensor:
     assert scale is not None
     assert codes is not None
     numbers, depth = decode(codes, format._scheme.element), values.shape[2]
+    if not numbers.numel():  # It has no blocks.
+        return numbers
     if zero_point is not None:
         numbers = numbers - spread(zero_point, format.block, depth)
     return numbers * spread(scale, format.block, depth)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
+from approx_linear import _C
 from approx_linear.arithmetic import Accumulator, Format, Operand
 from approx_linear.arithmetic.activation import IDENTITY, Activation
 from approx_linear.arithmetic.blocks import fit_scales
@@ -66,7 +67,9 @@ def bind(
 ) -> Bound:
     device, circuit = x.values.device, multiplier._circuit
     if not is_compiling() and circuit.products_before_proof and x.values.is_cpu:
-        circuit.count_products(x.values.numel() * _products_per_value(x.values, w.values))
+        count = x.values.numel() * _products_per_value(x.values, w.values)
+        is_needed = _C.KERNELS[kernel] == "factored"
+        circuit.count_products(circuit.products_before_proof if is_needed else count)
     adder = native_accumulator(accumulator, multiplier, device)
     return Bound(_unpack(x)[1:] + _unpack(w), (*native(multiplier, device), kernel, *adder))
 

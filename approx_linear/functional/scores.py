@@ -1,5 +1,6 @@
 """From queries and keys to probabilities, for a block of queries at a time."""
 
+import ctypes
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from approx_linear.arithmetic import Operand
 from approx_linear.functional.codes import with_codes
 from approx_linear.functional.contraction import multiply, multiply_exactly
 from approx_linear.functional.site import Site
+
+_BLOCKS_BETWEEN_TRIMS = 8
 
 
 class Block(NamedTuple):
@@ -79,6 +82,8 @@ class Scores(NamedTuple):
     def probabilities(self, block: Block, dropout_p: float) -> Tensor:
         """As [..., heads, queries, keys]."""
         site, (start, stop, keys) = self.site, block
+        if self.q.values.is_cpu and not torch.compiler.is_compiling():
+            _trim_heap(block)
         q, k = _rows(self.q, start, stop), _rows(self.k, 0, keys)
         q = q._replace(values=fold(q.values, k.values.shape[0]))
         if site.in_float:
@@ -94,6 +99,15 @@ class Scores(NamedTuple):
         return self.masks.probabilities(
             scores.view(*self.heads, stop - start, keys), block, dropout_p
         )
+
+
+def _trim_heap(block: Block) -> None:
+    """glibc cannot reuse a freed aligned buffer for one of the same size once small ones fence it
+    in. Left alone, the process would grow by a block at a time, to the size of all the scores.
+    """
+    start, stop, _ = block
+    if start and start // (stop - start) % _BLOCKS_BETWEEN_TRIMS == 0:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def fold(stack: Tensor, groups: int) -> Tensor:

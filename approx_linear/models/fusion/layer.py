@@ -111,19 +111,18 @@ class FusedLayer:
         frozen, tail, images = self.frozen, self.tail, self._as_images(x)
         bound = self._bound or self._bind(images)
         shape, terms = self._by_input.get(x.shape) or self._prepare(x.shape, images, bound)
-        dtype, is_outgrown = self.dtype, False
+        dtype, larger = self.dtype, None
         if residual is not None:
-            is_same = residual.shape == shape
-            is_outgrown = not is_same and torch.broadcast_shapes(residual.shape, shape) != shape
-            if is_outgrown:
-                dtype, tail = torch.float32, operators.Tail()
+            if residual.shape != shape and torch.broadcast_shapes(residual.shape, shape) == shape:
+                residual = residual.expand(shape)
+            if residual.shape == shape:
+                tail = operators.Tail(self._as_images(residual), *tail[1:])
             else:
-                addend = self._as_images(residual if is_same else residual.expand(shape))
-                tail = operators.Tail(addend, *tail[1:])
+                dtype, tail, larger = torch.float32, operators.Tail(), residual
         arguments = (frozen.bias, frozen.window, dtype, terms, tail, non_finite)
         outputs = operators.fused(bound, images, *arguments)
         outputs = outputs if frozen.axes == 2 else [out.view(shape) for out in outputs]
-        return self._apply_tail(outputs[0] + residual, non_finite) if is_outgrown else outputs
+        return outputs if larger is None else self._apply_tail(outputs[0] + larger, non_finite)
 
     def _apply_tail(self, total: Tensor, non_finite: Tensor) -> list[Tensor]:
         """What the operator does after the add, which it cannot broadcast to a larger residual."""
