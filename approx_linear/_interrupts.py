@@ -18,7 +18,8 @@ def finishing(work: Callable[[], T], finish: Callable[[], object]) -> T:
     """Calls `work`, and `finish` however that ends. Ctrl-C can stop only the first."""
     previous = signal.getsignal(signal.SIGINT)
     is_ours = callable(previous) and threading.current_thread() is threading.main_thread()
-    own, pending = id(inspect.currentframe()), []
+    own = id(inspect.currentframe())
+    pending: list[int] = []
 
     def interruptible() -> T:
         deliver()

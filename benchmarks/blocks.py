@@ -15,6 +15,8 @@ from torch import Tensor
 
 import approx_linear as al
 
+SIDES = {"cuda": 4096, "cpu": 1024}
+
 
 def layer_time(a: al.Arithmetic, x: Tensor, w: Tensor) -> float:
     """In ms, with the quantising of the input."""
@@ -37,7 +39,7 @@ def main() -> None:
     device = torch.device(parser.parse_args().device)
     torch.manual_seed(0)
     print_machine(device)
-    size, dtype = (4096, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+    size, dtype = SIDES[device.type], torch.bfloat16 if device.type == "cuda" else torch.float32
     x, w = torch.randn(2, size, size, device=device, dtype=dtype)
     x[0, :2] = w[0, :2] = torch.tensor([-8, 8])
     baseline = milliseconds(partial(torch.nn.functional.linear, x, w), device, 20)

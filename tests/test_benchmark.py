@@ -115,6 +115,11 @@ def test_functions(script, printed):
     assert printed(module).splitlines()[-1].startswith("12 x 12 table")
 
 
+def test_blocks(script, printed):
+    module = script("blocks", "--device", "cpu", SIDES={"cpu": 128})
+    assert "e4m3 x e4m3" in printed(module).splitlines()[-1]
+
+
 def test_terms(script, tiny, printed):
     module = script("terms", "--device", "cpu", CPU_SHAPE=tiny)
     assert printed(module).splitlines()[-1].startswith(module.FLOATS[-1])

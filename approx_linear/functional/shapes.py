@@ -78,7 +78,8 @@ def _fused(*arguments: Any) -> list[Tensor]:
 
 def _attention(*arguments: Any) -> Tensor:
     (batch, heads, queries, _), v, dtype = arguments[0].shape, arguments[8], arguments[-1]
-    return v.new_empty((batch, queries, heads, v.shape[3]), dtype=dtype).transpose(1, 2)
+    out: Tensor = v.new_empty((batch, queries, heads, v.shape[3]), dtype=dtype)
+    return out.transpose(1, 2)
 
 
 def _ranges(values: Tensor, dims: int) -> Tensor:
