@@ -33,7 +33,7 @@ from approx_linear.models.surgery import (
     remove_children,
 )
 from approx_linear.nn import ApproxModule
-from approx_linear.nn.base import weight_rows
+from approx_linear.nn.holder import weight_rows
 from approx_linear.nn.observers import observe
 from approx_linear.nn.options import OPTIONS, without_weight_options
 from approx_linear.nn.state import LayerState
