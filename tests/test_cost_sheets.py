@@ -63,3 +63,15 @@ def test_a_comma_that_could_be_either_is_not_guessed(folder):
 @pytest.mark.parametrize("name", ["capitals", "semicolons", "units"])
 def test_the_reference_sheets(name, reference_folder):
     assert costs(reference_folder / "designs" / f"costs_{name}")[0] == 0.21
+
+
+@pytest.mark.parametrize("heading", ["Architecture", ""])
+def test_the_first_column_names_the_rows_under_any_heading(heading, folder):
+    (folder / "costs.csv").write_text(f"{heading},Power (uW),area_um2\nmine,210,7\n")
+    assert costs(folder) == (0.21, 7, None)
+
+
+def test_a_row_that_just_misses_its_multiplier_is_pointed_out(folder):
+    (folder / "costs.csv").write_text("name,power_mw\nMINE,0.21\ntheirs,0.4\n")
+    with pytest.warns(UserWarning, match="mine has no costs, .* row 'MINE' names no multiplier"):
+        assert costs(folder) == (None, None, None)

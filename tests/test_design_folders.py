@@ -189,6 +189,7 @@ def test_a_port_for_each_bit_and_parts_of_ports():
             ".model both\n.inputs a b\n.outputs y\n.names a b y\n0- 0\n-0 0\n.end\n",
         ),
         ("n.aag", "aag 7 4 0 3 3\n2\n4\n6\n8\n10\n12\n14\n10 6 2\n12 6 4\n14 8 4\n"),
+        ("spaced.aag", "aag 7 4 0 3 3 \n2 \n4\n6\n8\n10\n12\n14\n10 6 2\n12 6 4\n14 8 4\n \n\n"),
         ("n.aig", "aig 7 4 0 3 3\n10\n12\n14\n\4\4\6\2\6\4"),
         ("n.cgp", "{4,3,1,4,2,1,0}([6]2,4,2)([7]3,4,5)([8]7,7,1)([9]3,5,2)(6,8,9)"),
     ],

@@ -1,7 +1,9 @@
 """Costs in a circuit's comments, and in sheets with a row for each multiplier."""
 
+import difflib
 import re
 import warnings
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -71,6 +73,19 @@ def row_of(rows: list[Row], *names: str) -> Row:
     return merged
 
 
+def warn_of_unmatched(rows: list[Row], names: Collection[str], without: Sequence[str]) -> None:
+    """A row for none of `names`, beside a multiplier `without` costs, is likely a slip."""
+    unmatched = [*dict.fromkeys(str(row["name"]) for row in rows if row["name"] not in names)]
+    for name in without:
+        if near := difflib.get_close_matches(name.lower(), [n.lower() for n in unmatched], 1, 0.8):
+            spelled = next(n for n in unmatched if n.lower() == near[0])
+            warnings.warn(
+                f"{name} has no costs, and the cost sheet's row {spelled!r} names no multiplier; "
+                "give the row the name of its file or module",
+                stacklevel=2,
+            )
+
+
 def signed_in(row: Row) -> bool | Signs | None:
     return _SIGNED.get("".join(str(row.get("signed", "")).lower().split()).strip("()"))
 
@@ -133,7 +148,19 @@ def _is_header(cells: list[str]) -> bool:
 
 def _name_column(headings: list[str]) -> int | None:
     plain = [heading.removesuffix(" name") for heading in headings]
-    return next((plain.index(name) for name in _NAMES if name in plain), None)
+    if known := [name for name in _NAMES if name in plain]:
+        return plain.index(known[0])
+    costs = [
+        index
+        for index, heading in enumerate(headings)
+        for words, units in _COSTS.values()
+        if re.search(words, heading) and _stated_unit(heading, words) in units
+    ]
+    return 0 if costs and min(costs) > 0 else None
+
+
+def _stated_unit(heading: str, words: str) -> str:
+    return re.sub(rf"{words}|\b(?:{_FILLERS})\b| ", "", heading)
 
 
 def _rows(header: list[str], body: list[list[str]], file: Path) -> list[Row]:
@@ -146,7 +173,7 @@ def _rows(header: list[str], body: list[list[str]], file: Path) -> list[Row]:
         named["technology"] = columns[headings.index(heading)]
     for cost, (words, units) in _COSTS.items():
         meant = [i for i, heading in enumerate(headings) if re.search(words, heading)]
-        stated = {i: re.sub(rf"{words}|\b(?:{_FILLERS})\b| ", "", headings[i]) for i in meant}
+        stated = {i: _stated_unit(headings[i], words) for i in meant}
         known = [i for i in meant if stated[i] in units or _has_units(stated[i], columns[i])]
         if len(known) == 1:
             named[cost] = [_with_unit(cell, stated[known[0]]) for cell in columns[known[0]]]

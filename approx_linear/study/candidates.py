@@ -19,6 +19,7 @@ from approx_linear.formats.hdl.files import NETLISTS, VERILOG, VHDL
 from approx_linear.multipliers import Multiplier, load
 from approx_linear.multipliers.builtin import BUILTINS
 from approx_linear.multipliers.loading import library
+from approx_linear.multipliers.parts import COSTS
 from approx_linear.study.energy import has_builtin_name
 from approx_linear.study.ranges import (
     ALL_BUILTINS,
@@ -51,6 +52,7 @@ _OF_MULTIPLIERS = (
         ".pt",
         ".pth",
         ".safetensors",
+        ".raw",
         ".bin",
     ),
 )
@@ -225,10 +227,21 @@ def _folder(folder: Path, done: Collection[Path] = ()) -> Iterator[Candidate]:
             yield Candidate(file.name, None, f"cannot read the costs in {file}: {error}")
     if any(map(is_design, files)):
         parts |= {file for file in files if file.suffix.lower() not in _OF_MULTIPLIERS}
-    for file in files:
-        if file not in sheets and file not in done:
-            found = _file(file, sheet)
-            yield from (each for each in found if file not in parts or _multiplies(each))
+    found = [
+        each
+        for file in files
+        if file not in sheets and file not in done
+        for each in _file(file, sheet)
+        if file not in parts or _multiplies(each)
+    ]
+    names = {*(each.name for each in found), *(n for f in files for n in (f.name, f.stem))}
+    rowless = [
+        each.name
+        for each in usable(found)
+        if all(getattr(each.multiplier, cost) is None for cost in COSTS)
+    ]
+    costs.warn_of_unmatched(sheet, names, rowless)
+    yield from found
 
 
 def _multiplies(candidate: Candidate) -> bool:

@@ -97,6 +97,8 @@ def _netlist(
     suffix, label = file.suffix.lower(), str(file)
     check_parameters(parameters, {}, label)
     text = "" if suffix == ".aig" else files.read(file)
+    if suffix == ".aag":  # Yosys takes neither a blank line nor a space at a line's end.
+        text = "".join(f"{' '.join(line.split())}\n" for line in text.splitlines() if line.strip())
     models = re.findall(r"^\s*\.model\s+(\S+)", text, re.MULTILINE) or [file.stem]
     if top is not None:
         files.check_top(top, models, label)
