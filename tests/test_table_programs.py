@@ -34,6 +34,7 @@ def test_excel(tmp_path):
         grid.append(row)
     for x in range(8):
         grid.append([None, x, *TABLE[x].tolist()])
+    book.create_sheet("Read me").append(["Made with version 2 of the bench"])
     book.save(file := tmp_path / "m.xlsx")
     assert al.load(file) == M
     listed = book.create_sheet("list")

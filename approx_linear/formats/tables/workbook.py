@@ -1,6 +1,7 @@
 """Excel's .xlsx files, through openpyxl."""
 
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -15,7 +16,7 @@ def is_workbook(archive: zipfile.ZipFile) -> bool:
 
 
 def read(data: bytes) -> dict[str, Callable[[], str]]:
-    """Each worksheet that is not empty, as text with tabs. A formula gives its saved result."""
+    """Each worksheet that holds numbers, as text with tabs. A formula gives its saved result."""
     try:
         import openpyxl
     except ImportError:
@@ -25,7 +26,7 @@ def read(data: bytes) -> dict[str, Callable[[], str]]:
         book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs state wrong ones.
-        names = [sheet.title for sheet in book.worksheets if any(map(_line, sheet.values))]
+        names = [sheet.title for sheet in book.worksheets if any(map(_has_number, sheet.values))]
 
     def text(name: str) -> str:
         lines: list[str] = []
@@ -39,6 +40,10 @@ def read(data: bytes) -> dict[str, Callable[[], str]]:
             lines.append(_line(row))
 
     return {name: partial(text, name) for name in names}
+
+
+def _has_number(row: tuple[object, ...]) -> bool:
+    return re.search(r"(?:^|\t)[-+(.]?\d", _line(row)) is not None
 
 
 def _line(row: tuple[object, ...]) -> str:
