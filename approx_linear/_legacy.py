@@ -92,6 +92,7 @@ MOVED: dict[str, object] = {
     "approx_linear.models.tracing.Coverage": coverage.Coverage,
     "approx_linear.models.tracing.Row": coverage.Row,
     "approx_linear.models.tracing.coverage": coverage.coverage,
+    "approx_linear.multipliers.builtin.multiplier": loading.multiplier,
     "approx_linear.study.histograms.Histogram": histograms.Histogram,
     "approx_linear.study.recovery.Recovery": recovery.Recovery,
     "approx_linear.study.recovery.Row": recovery.Row,

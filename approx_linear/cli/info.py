@@ -10,6 +10,7 @@ import torch
 
 from approx_linear import _C, reference
 from approx_linear._version import __version__
+from approx_linear.arithmetic import Arithmetic
 from approx_linear.cli.output import Result
 from approx_linear.functional import int_linear, linear
 from approx_linear.functional.kernels import kernels
@@ -19,6 +20,7 @@ from approx_linear.report.text import table
 SUMMARY = "Print the build and the devices, and test every kernel against known answers."
 EXAMPLE = "--json"
 
+_ORDERED = "ordered"  # The kernel of modelled sums.
 _PASSED = "ok"
 _NO_CUDA = "no kernels; install the CUDA toolkit, then reinstall with APPROX_LINEAR_CUDA=1"
 # Primes, so that every kernel meets a partial tile in every direction.
@@ -77,7 +79,7 @@ def _examine(device: torch.device, multipliers: list[Multiplier]) -> dict[str, A
     entry = {"device": str(device), "description": _describe(device)}
     if device.type == "cuda" and not _C.CUDA_ARCHITECTURES:
         return {**entry, "description": f"{entry['description']}: {_NO_CUDA}", "kernels": {}}
-    usable = {m: kernels(m, device) for m in multipliers}
+    usable = {m: [*kernels(m, device), *[_ORDERED] * (not m.is_float)] for m in multipliers}
     verdicts = {
         kernel: next(_faults(kernel, device, able), _PASSED)
         for kernel in _C.KERNELS
@@ -109,12 +111,13 @@ def _is_right(kernel: str, device: torch.device, m: Multiplier) -> bool:
     x, w = torch.randint(-128, 128, (_ROWS + _COLUMNS, _DEPTH), generator=seeded).split(
         [_ROWS, _COLUMNS]
     )
-    out = linear(x.to(device, torch.float32), w.to(device, torch.float32), None, m, kernel=kernel)
-    if not torch.equal(out.cpu(), reference.linear(x.float(), w.float(), None, m)):
+    a = Arithmetic(m, accumulator="loa:low=3") if kernel == _ORDERED else m
+    out = linear(x.to(device, torch.float32), w.to(device, torch.float32), None, a, kernel=kernel)
+    if not torch.equal(out.cpu(), reference.linear(x.float(), w.float(), None, a)):
         return False
     if m.is_float:
         return True
     x_dtype, w_dtype = (torch.int8 if signed else torch.uint8 for signed in m.signs)
     x, w = x.to(x_dtype), w.to(w_dtype)
-    sums = int_linear(x.to(device), w.to(device), m, kernel=kernel)
-    return torch.equal(sums.cpu().long(), reference.int_linear(x, w, m))
+    sums = int_linear(x.to(device), w.to(device), a, kernel=kernel)
+    return torch.equal(sums.cpu().long(), reference.int_linear(x, w, a))
