@@ -162,7 +162,16 @@ def test_a_table_over_floats_and_a_c_function(device):
         assert_close(AF.linear(x, w, None, model, **formats), 2 * AF.linear(x, w, **formats))
 
 
-@pytest.mark.parametrize("text", [W4A8, NVFP4, "exact; input_format=uint8; weight_format=mxint8"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        W4A8,
+        NVFP4,
+        "exact; input_format=uint8; weight_format=mxint8",
+        f"{W4A8}; accumulator=exact:order=channels_last",
+        f"{MXFP4}; accumulator=float:format=bfloat16,order=channels_last",
+    ],
+)
 def test_convolutions_and_matmul(device, text):
     torch.manual_seed(0)
     x, w = torch.randn(2, 12, 5, 6, device=device), torch.randn(4, 6, 3, 3, device=device)
@@ -184,9 +193,37 @@ def test_convolutions_and_matmul(device, text):
         assert torch.equal(found.cpu(), on_cpu(*call))
 
 
+@pytest.mark.parametrize("formats", [W4A8, "exact; input_format=mxint8; weight_format=int8"])
+def test_a_frozen_weight_follows_the_order_of_the_sum(device, formats):
+    torch.manual_seed(0)
+    layer = al.ApproxConv2d(12, 4, 3, multiplier=formats, device=device)
+    x = torch.randn(2, 12, 4, 4, device=device)
+    first = al.freeze(layer)(x)
+    layer.accumulator = "exact:order=channels_last"
+    expected = on_cpu(reference.conv2d, x, layer.weight, layer.bias, layer.arithmetic)
+    assert torch.equal(layer(x).cpu(), expected)
+    assert not torch.equal(layer(x), first)
+
+
+def test_given_scales_must_belong_to_the_blocks_of_the_sum():
+    x, w = torch.ones(1, 4, 2, 2), torch.ones(4, 4, 2, 2)
+    of_x, of_w = (al.Format("int8", block=8, scale=torch.ones(rows, 2)) for rows in (1, 4))
+    with pytest.raises(ValueError, match="a convolution's input"):
+        AF.conv2d(x, w, multiplier="exact_int8", input_format=of_x)
+    with pytest.raises(ValueError, match="a transposed convolution's weight"):
+        AF.conv_transpose2d(x, w, multiplier="exact_int8", weight_format=of_w)
+
+
 @pytest.mark.parametrize(
     "text",
-    [W4A8, MXFP4, f"{NVFP4}; per_token=true", "exact; input_format=e2m3; weight_format=e2m3"],
+    [
+        W4A8,
+        MXFP4,
+        f"{NVFP4}; per_token=true",
+        "exact; input_format=e2m3; weight_format=e2m3",
+        "mitchell:signed=false; input_format=uint8:per=row; weight_format=uint4:block=32",
+        "drum:k=4; input_format=mxint8; weight_format=int8:asymmetric=true,per=tensor",
+    ],
 )
 def test_attention(device, text):
     torch.manual_seed(0)
@@ -194,22 +231,25 @@ def test_attention(device, text):
     found = AF.scaled_dot_product_attention(q, k, v, is_causal=True, multiplier=text)
     expected = reference.scaled_dot_product_attention(q, k, v, text, is_causal=True)
     assert torch.equal(found, expected)
-    if al.Arithmetic(text).per_token:
+    if al.Arithmetic(text).per_token and "per=tensor" not in text:
         later = torch.stack([q, k, v])
         later[..., 21:, :] *= -50
         changed = AF.scaled_dot_product_attention(*later, is_causal=True, multiplier=text)
         assert torch.equal(changed[..., :21, :], found[..., :21, :])
 
 
-def test_attention_has_gradients_and_refuses_what_a_mask_would_not_hide():
+@pytest.mark.parametrize("format", ["mxint8", "uint8:block=16", "uint8:per=tensor"])
+def test_attention_has_gradients_and_refuses_what_a_mask_would_not_hide(format):
     torch.manual_seed(0)
     tokens, grad = torch.randn(3, 2, 40, 40, requires_grad=True), torch.randn(2, 40, 40)
-    fine = {"input_format": "mxint8", "weight_format": "mxint8", "is_causal": True}
+    fine = {"input_format": "mxint8", "weight_format": format, "is_causal": True}
     (found,) = torch.autograd.grad(AF.scaled_dot_product_attention(*tokens, **fine), tokens, grad)
     exact = nn.functional.scaled_dot_product_attention(*tokens, is_causal=True)
     assert_close(found, torch.autograd.grad(exact, tokens, grad)[0], 0.03)
     with pytest.raises(ValueError, match="masked key"):
-        AF.scaled_dot_product_attention(*tokens, **fine | {"weight_format": "uint4:block=8"})
+        AF.scaled_dot_product_attention(
+            *tokens, **fine | {"input_format": "int8:block=16,asymmetric=true"}
+        )
 
 
 @pytest.mark.parametrize(
@@ -318,10 +358,10 @@ def test_studies_and_test_vectors(tmp_path):
     al.convert(model, W4A8)
     assert sum(h.macs for h in al.workload(model, [x]).values()) == 27648 + 9216 + 5760
     al.export_vectors(model, "4", x, tmp_path)
-    assert "G = 6;" in (tmp_path / "vectors.vh").read_text()
-    weights = al.Format("int4:block=32").quantize(model[4].weight).codes.view(5, 6, 32)
+    assert "BLOCKS = 6;" in (tmp_path / "vectors.vh").read_text()
+    weights = al.Format("int4:block=32").quantize(model[4].weight).codes
     words = [int(word, 16) for word in (tmp_path / "w.hex").read_text().split()]
-    assert words == weights.transpose(0, 1).to(torch.uint8).flatten().tolist()
+    assert words == weights.to(torch.uint8).flatten().tolist()
 
 
 def test_it_compiles_as_one_graph(device):

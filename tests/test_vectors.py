@@ -12,16 +12,22 @@ from torch import nn
 
 import approx_linear as al
 from approx_linear import reference
+from approx_linear.arithmetic.sums import fused_multiply_add
+from approx_linear.formats.narrow_floats import NARROW_FLOATS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TRUNCATED = al.Multiplier.from_function(lambda x, w: x * (w & ~3), name="truncated_weight")
 needs_icarus = pytest.mark.skipif(not shutil.which("iverilog"), reason="needs Icarus Verilog")
 
 
+def parameters(folder):
+    pairs = re.findall(r"^localparam (\w+) = (\d+);$", (folder / "vectors.vh").read_text(), re.M)
+    return {name: int(value) for name, value in pairs}
+
+
 def read(folder):
     """The codes x[G, M, K] and w[G, N, K], the sums [G, M, N] and the parameters."""
-    pairs = re.findall(r"^localparam (\w+) = (\d+);$", (folder / "vectors.vh").read_text(), re.M)
-    p = {name: int(value) for name, value in pairs}
+    p = parameters(folder)
 
     def words(name, shape, bits, signed):
         found = torch.tensor([int(word, 16) for word in (folder / name).read_text().split()])
@@ -166,3 +172,105 @@ def test_a_recovered_layer_drives_the_real_circuit(swapped, tmp_path):
     assert not w.equal(intended)
     assert p["SWAPPED"] == swapped
     assert simulate(tmp_path).stdout.startswith("PASS")
+
+
+def read_blocks(folder):
+    """Every file's words in their shapes, with those of 32 bits as floats, and the parameters."""
+    p, found = parameters(folder), {}
+    shapes = {"x": "G M K", "w": "G N K", "sums": "G M N BLOCKS", "totals": "G M N"}
+    for name, rows in (("x", "M"), ("w", "N")):
+        shapes |= dict.fromkeys([f"{name}_scales", f"{name}_zero_points"], f"G {rows} BLOCKS")
+    for name, shape in shapes.items():
+        words = [int(word, 16) for word in (folder / f"{name}.hex").read_text().split()]
+        found[name] = torch.tensor(words).view([p[axis] for axis in shape.split()])
+        if name.endswith(("scales", "totals")) or (name == "sums" and p["FLOAT"]):
+            found[name] = found[name].int().view(torch.float32)
+        elif not p["FLOAT"]:
+            bits = p["SUM_BITS" if name == "sums" else f"{name[0].upper()}_BITS"]
+            found[name] -= found[name] >> bits - 1 << bits
+    return found, p
+
+
+IN_BLOCKS = al.Arithmetic(
+    TRUNCATED,
+    input_format="int8:block=4,asymmetric=true",
+    weight_format="int5:block=8,asymmetric=true",
+)
+
+
+@pytest.mark.parametrize("accumulator", [None, "saturate:bits=12,order=channels_last"])
+def test_blocks_and_their_scales_give_the_output(accumulator, tmp_path, device):
+    a = IN_BLOCKS.replace(accumulator=accumulator)
+    layer = al.ApproxConv2d(4, 6, 3, bias=False, groups=2, multiplier=a).to(device)
+    input = values(1, 4, 4, 5, device=device)
+    al.export_vectors(layer, "", input, tmp_path, max_rows=2)
+    v, p = read_blocks(tmp_path)
+    assert [p[name] for name in ("FORMAT", "G", "K", "BLOCK", "BLOCKS")] == [2, 2, 18, 4, 5]
+    assert v["totals"].equal(layer(input).cpu().view(2, 3, 6).mT[:, [0, 5]])
+    total = torch.zeros(2, 2, 3)
+    for block, (x, w) in enumerate(zip(v["x"].split(4, 2), v["w"].split(4, 2), strict=True)):
+        raw, x_scale, w_scale, x_zero, w_zero = (
+            v[name][..., block, None]
+            for name in ("sums", "x_scales", "w_scales", "x_zero_points", "w_zero_points")
+        )
+        assert raw[..., 0].equal(reference.int_linear(x, w, a))
+        bracket = raw[..., 0] - x @ w.mT + (x - x_zero) @ (w - w_zero).mT
+        total = fused_multiply_add(bracket.float(), x_scale * w_scale.mT, total)
+    assert total.equal(v["totals"])
+
+
+def test_floats_are_the_patterns_that_the_circuit_takes(tmp_path, device):
+    layer, input = al.ApproxLinear(40, 3, bias=False).to(device), values(2, 40, device=device)
+    fp4 = al.Format("mxfp4").quantize(layer.weight.cpu())
+    numbers = NARROW_FLOATS["e2m1"].decode(torch.arange(16))
+    table = al.Multiplier.from_float_table((numbers[:, None] * numbers).clamp(-9, 9), "e2m1")
+    for m, w in [
+        (table, fp4.codes),
+        ("exact", fp4.codes),
+        ("lmul:format=float16", numbers[fp4.codes.long()].half().view(torch.uint16)),
+    ]:
+        layer.multiplier = al.Arithmetic(m, input_format="nvfp4", weight_format="mxfp4")
+        al.export_vectors(layer, "", input, tmp_path)
+        v, _ = read_blocks(tmp_path)
+        assert v["w"][0].equal(w.long())
+        assert v["w_scales"][0].equal(fp4.scale[:, [0, 0, 1]])
+        assert v["totals"][0].equal(layer(input).cpu())
+
+    layer.multiplier = al.Arithmetic("lmul:format=bfloat16; accumulator=float:format=float16")
+    al.export_vectors(layer, "", input, tmp_path)
+    v, _ = read_blocks(tmp_path)
+    assert v["x"][0].equal(input.cpu().bfloat16().view(torch.uint16).long())
+    assert v["sums"][0, ..., 0].equal(layer(input).cpu())
+
+
+@needs_icarus
+@pytest.mark.parametrize("accumulator", [None, "loa:low=3,chunk=4,tree=2"])
+def test_the_testbench_starts_again_in_each_block(accumulator, tmp_path):
+    a = al.Arithmetic(TRUNCATED, weight_format="int8:block=7", accumulator=accumulator)
+    al.export_vectors(small_cnn(a), "0", values(1, 4, 5, 5), tmp_path, max_rows=2)
+    assert simulate(tmp_path).stdout.startswith("PASS: 36 sums")
+    wrong = small_cnn(a.replace(multiplier="exact_int8"))
+    al.export_vectors(wrong, "0", values(1, 4, 5, 5), tmp_path, max_rows=2)
+    assert "FAIL" in simulate(tmp_path).stdout
+
+
+@needs_icarus
+@pytest.mark.parametrize("formats", ["", "; input_format=mxfp8; weight_format=nvfp4"])
+def test_the_testbench_checks_a_multiplier_on_floats(formats, tmp_path):
+    design, input = tmp_path / "float_mitchell_formatbfloat16.v", values(2, 4, 5, 5)
+    al.multiplier("float_mitchell:format=bfloat16").save(design)
+    for m, verdict in (("lmul", "FAIL"), ("float_mitchell", "PASS")):
+        al.export_vectors(small_cnn(f"{m}:format=bfloat16{formats}"), "3", input, tmp_path)
+        assert verdict in simulate(tmp_path, design).stdout
+    for file in tmp_path.glob("*.hex"):
+        file.unlink()
+    assert "FAIL" in simulate(tmp_path, design).stdout
+
+
+@needs_icarus
+def test_the_testbench_reads_stored_blocks(tmp_path):
+    shutil.copytree(
+        Path(__file__).parent / "data" / "vectors_v2_blocks", tmp_path, dirs_exist_ok=True
+    )
+    assert simulate(tmp_path).stdout.startswith("PASS: 8 sums of 4 products")
+    assert read_blocks(tmp_path)[0]["totals"].shape == (1, 2, 2)

@@ -53,7 +53,7 @@ class Codes(NamedTuple):
         return (part.flatten(4).flatten(1, 3) for part in self.patches.split(step, dim=1))
 
 
-def codes_of(seen: Observation) -> Iterator[Codes]:
+def codes_of(seen: Observation, accumulator: Accumulator | None) -> Iterator[Codes]:
     """The intended codes, before any weight map.
 
     A transposed convolution has several parts, the one with the deepest sums first. With
@@ -61,7 +61,7 @@ def codes_of(seen: Observation) -> Iterator[Codes]:
     """
     x, w, window = seen.x, seen.w, seen.window
     if not all(operand.format and operand.format._is_plain for operand in (x, w)):
-        yield from _of_blocks(x, w, window, seen.multiplier)
+        yield from _of_blocks(seen, accumulator)
         return
     if isinstance(window, Window):
         x = x._replace(values=window.pad(x.values))
@@ -87,19 +87,26 @@ def as_operand(patterns: Tensor, m: Multiplier, operand: int) -> Tensor:
     return codes if is_wide(m.bits) else codes.to(torch.int8 if m.signs[operand] else torch.uint8)
 
 
-def _of_blocks(x: Operand, w: Operand, window: AnyWindow | None, m: Multiplier) -> Iterator[Codes]:
-    if isinstance(window, Transposed):
-        for part in phases.parts(x.values, w.values, window):
-            filters = repeated(w, part.w, math.prod(part.phases))
-            yield from _of_blocks(x._replace(values=part.x), filters, part.window, m)
+def matrices_of(
+    x: Operand, w: Operand, window: AnyWindow | None, accumulator: Accumulator | None
+) -> Iterator[tuple[Operand, Operand]]:
+    """Operands with blocks or floats as codes [G, rows, K], for each part of their contraction."""
+    if not isinstance(window, Transposed):
+        yield blocks.matrices(x, w, window, accumulator)
         return
-    x, w = blocks.matrices(x, w, window)
-    for span in block_sums.spans(x, w):
-        first, second = (
-            span.codes(operand).flatten(0, 1).int() & (1 << bits) - 1
-            for operand, bits in zip((x, w), m.bits, strict=True)
-        )
-        yield Codes(first[:, :, None, None, :, None, None], second)
+    for part in phases.parts(x.values, w.values, window):
+        filters = repeated(w, part.w, math.prod(part.phases))
+        yield blocks.matrices(x._replace(values=part.x), filters, part.window, accumulator)
+
+
+def _of_blocks(seen: Observation, accumulator: Accumulator | None) -> Iterator[Codes]:
+    for operands in matrices_of(seen.x, seen.w, seen.window, accumulator):
+        for span in block_sums.spans(*operands):
+            x, w = (
+                span.codes(operand).flatten(0, 1).int() & (1 << bits) - 1
+                for operand, bits in zip(operands, seen.multiplier.bits, strict=True)
+            )
+            yield Codes(x[:, :, None, None, :, None, None], w)
 
 
 def _of_convolution(padded: Tensor, w: Tensor, window: Window) -> Codes:

@@ -185,7 +185,7 @@ def workload(
 
     def watch(name: str, layer: ApproxModule, seen: Observation) -> None:
         m, own = seen.multiplier, layer.arithmetic.accumulator
-        for codes in () if m.is_float else codes_of(seen):
+        for codes in () if m.is_float else codes_of(seen, own):
             accumulate(histograms, name, count(codes, m))
             if sums:
                 accumulate(totals, name, widths.measure(codes, m, own, tried, totals.get(name)))
@@ -205,7 +205,7 @@ def record(
     histograms: dict[str, Histogram], name: str, layer: ApproxModule, seen: Observation
 ) -> None:
     if not seen.multiplier.is_float:
-        for codes in codes_of(seen):
+        for codes in codes_of(seen, layer.arithmetic.accumulator):
             accumulate(histograms, name, count(codes, seen.multiplier))
 
 

@@ -43,6 +43,14 @@ class Span(NamedTuple):
         own = operand.codes.narrow(2, self.first * self.block, self.blocks * self.length)
         return torch.unflatten(own, 2, (self.blocks, self.length)).movedim(2, 0)
 
+    def values(self, operand: Operand) -> Tensor:
+        """The codes as a float multiplier gets them: in float32, and less their zero points."""
+        assert operand.format is not None
+        values = decode(self.codes(operand), operand.format._scheme.element)
+        if operand.zero_point is None:
+            return values
+        return values - self.numbers(operand, operand.zero_point)[..., None]
+
     def numbers(self, operand: Operand, by_block: Tensor) -> Tensor:
         """An operand's scales or zero points, as [blocks, G, rows]."""
         assert operand.format is not None
@@ -83,9 +91,15 @@ def contract(
         assert w.scale is not None
         most = max(_SUMS_AT_ONCE["cuda" if device.type == "cuda" else "cpu"] // outputs, 1)
         for span in spans(x, w, most):
-            sums = (_float_sums if m.is_float else _integer_sums)(x, w, span, settings)
+            sums = sums_of(x, w, span, settings)
             operators.add_blocks(total, sums, span.numbers(x, x.scale), span.numbers(w, w.scale))
     return (total if bias is None else total.add_(bias.view(groups, 1, columns))).to(dtype)
+
+
+def sums_of(x: Operand, w: Operand, span: Span, settings: Settings) -> Tensor:
+    """What the scales apply to, as [blocks, G, M, N]."""
+    is_float = settings.arithmetic._effective.is_float
+    return (_float_sums if is_float else _integer_sums)(x, w, span, settings)
 
 
 def dequantized(operand: Operand) -> Tensor:
@@ -178,20 +192,12 @@ def _float_sums(x: Operand, w: Operand, span: Span, settings: Settings) -> Tenso
     m = settings.arithmetic._effective
     if isinstance(m._circuit, FloatTable):
         return _table_sums(span.codes(x), span.codes(w), m._circuit, settings)
-    a, b = _numbers(x, span), _numbers(w, span)
+    a, b = span.values(x), span.values(w)
     is_free = settings.kernel is None and settings.arithmetic._modelled is None
     if is_free and isinstance(m._circuit, ExactFloat):
         with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
             return (a @ b.mT).contiguous()
     return _batched(a, b, m, torch.float32, settings)
-
-
-def _numbers(operand: Operand, span: Span) -> Tensor:
-    assert operand.format is not None
-    numbers = decode(span.codes(operand), operand.format._scheme.element)
-    if operand.zero_point is None:
-        return numbers
-    return numbers - span.numbers(operand, operand.zero_point)[..., None]
 
 
 def _table_sums(a: Tensor, b: Tensor, table: FloatTable, settings: Settings) -> Tensor:

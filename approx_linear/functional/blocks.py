@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from approx_linear.arithmetic import Operand
+from approx_linear.arithmetic import Accumulator, Operand
 from approx_linear.arithmetic.blocks import spread
 from approx_linear.arithmetic.format import format_of
 from approx_linear.formats.narrow_floats import NARROW_FLOATS
 from approx_linear.functional import block_sums, gradients, lowering
-from approx_linear.functional.codes import encode_blocks, repeated
+from approx_linear.functional.codes import channel_axis, encode_blocks, repeated
 from approx_linear.functional.gradients.elements import Gradients
 from approx_linear.functional.gradients.estimators import resolve
 from approx_linear.functional.settings import Settings
@@ -30,10 +30,13 @@ def multiply(
     settings: Settings,
     dtype: torch.dtype,
 ) -> Tensor:
-    _check(x.values, w.values, bias, window, settings)
+    _check(x.values, w.values, bias, window)
+    if window is not None:
+        _check_scales(x, "a convolution's input, whose blocks run along its patches")
     if isinstance(window, Transposed):
+        _check_scales(w, "a transposed convolution's weight, whose blocks differ between outputs")
         return lowering.transposed(x, w, bias, window, settings, dtype, multiply)
-    first, second = matrices(x, w, window)
+    first, second = matrices(x, w, window, settings.arithmetic.accumulator)
     is_recorded = any(t is not None and t.requires_grad for t in (x.values, w.values, bias))
     if is_recorded and torch.is_grad_enabled():
         pieces = (first.values, second.values, bias, *first[2:], *second[2:])
@@ -47,8 +50,10 @@ def multiply(
     return out.movedim(-1, 1).contiguous(memory_format=lowering.layout(window))
 
 
-def matrices(x: Operand, w: Operand, window: Window | None) -> tuple[Operand, Operand]:
-    """Both operands with their codes."""
+def matrices(
+    x: Operand, w: Operand, window: Window | None, accumulator: Accumulator | None
+) -> tuple[Operand, Operand]:
+    """Both operands with their codes, and with K in the accumulator's order."""
     if window is None:
         groups, depth = (w.values.shape[0] if w.values.dim() == 3 else 1), w.values.shape[-1]
         rows = x.values.shape[1] if w.values.dim() == 3 else x.values.shape[:-1].numel()
@@ -58,6 +63,10 @@ def matrices(x: Operand, w: Operand, window: Window | None) -> tuple[Operand, Op
         patches = window.patches(window.pad(x.values), taps)
         pixels = patches.shape[2 : 2 + len(taps)].numel()
         rows, columns = x.values.shape[0] * pixels, w.values.shape[0] // groups
+        if channel_axis(accumulator) == -1:
+            patches = patches.movedim(2 + len(taps), -1)
+            codes = None if w.codes is None else w.codes.movedim(1, -1)
+            w = w._replace(values=w.values.movedim(1, -1), codes=codes)
         x = repeated(x, patches, pixels)
         if x.scale is not None and x.scale.numel() > 1:
             zero_point = None if x.zero_point is None else x.zero_point.repeat(groups)
@@ -83,9 +92,7 @@ def _by_row(numbers: Tensor, shape: tuple[int, int, int]) -> Tensor:
     return numbers.view(*shape[:2], numbers.numel() // max(shape[0] * shape[1], 1))
 
 
-def _check(
-    x: Tensor, w: Tensor, bias: Tensor | None, window: AnyWindow | None, settings: Settings
-) -> None:
+def _check(x: Tensor, w: Tensor, bias: Tensor | None, window: AnyWindow | None) -> None:
     """What the operators would say, if they saw the operands before they are rearranged."""
     for name, tensor in (("weight", w), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
@@ -105,12 +112,13 @@ def _check(
         )
     if isinstance(window, Window):
         window.check(x, w)
-    accumulator = settings.arithmetic._modelled
-    if window is not None and accumulator is not None and accumulator.order == "channels_last":
-        raise ValueError(
-            f"the accumulator '{accumulator}' takes channels last, but formats with blocks or "
-            "floats run in the order of weight.flatten(1); leave order out"
-        )
+
+
+def _check_scales(operand: Operand, role: str) -> None:
+    format = operand.format
+    assert format is not None
+    if not format._takes_per and format._given is not None and format._given.count > 1:
+        raise ValueError(f"'{format}' gives each block's scale to {role}; leave scale out")
 
 
 class _Product(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from approx_linear.arithmetic import Operand
+from approx_linear.arithmetic import Accumulator, Operand
 from approx_linear.arithmetic.blocks import UNSCALED
 from approx_linear.formats.codes import is_wide
 from approx_linear.functional import operators
@@ -33,8 +33,15 @@ def encode_blocks(operand: Operand) -> Operand:
     return Operand(values, format, one, None, values.detach().to(UNSCALED[format.name]))
 
 
-def with_codes(w: Operand, m: Multiplier) -> Operand:
+def channel_axis(accumulator: Accumulator | None) -> int:
+    """Where a filter's channels stand when it is flattened for the sum, and so for its blocks."""
+    return -1 if accumulator is not None and accumulator.order == "channels_last" else 1
+
+
+def with_codes(w: Operand, m: Multiplier, channels: int = 1) -> Operand:
     """A second operand [N, ...] with its codes, and with a scale for each row or block.
+
+    `channels` is the `channel_axis`.
 
     No code stands for NaN or Inf, so the scale carries them to the row's outputs.
     """
@@ -42,10 +49,12 @@ def with_codes(w: Operand, m: Multiplier) -> Operand:
         return w
     values = w.values.detach()
     if w.format is not None and not w.format._is_plain:
+        values = values.movedim(1, channels)
         rows = encode_blocks(w._replace(values=values.flatten(1)))
         assert rows.codes is not None
         # A copy, since an unscaled format's codes may be the values themselves.
-        return rows._replace(values=w.values, codes=rows.codes.reshape(values.shape).clone())
+        codes = rows.codes.reshape(values.shape).clone()
+        return rows._replace(values=w.values, codes=codes.movedim(channels, 1))
     scale = w.scale.where(values.isfinite().flatten(1).all(1), torch.nan)
     zero_point = None if w.zero_point is None else w.zero_point.expand_as(scale).contiguous()
     return Operand(w.values, w.format, scale, zero_point, encode(w, m))

@@ -128,7 +128,7 @@ def weigh(
     settings, w = site.settings, values.w
     m, formats = settings.arithmetic._effective, settings.arithmetic._formats
     if settings.arithmetic._is_blocked and values.factors is not None:
-        return block_values.weigh(site, p, scales, w, values.factors, dtype)
+        return block_values.weigh(site, p, scales, w, values.factors, values.zero_points, dtype)
     if formats is None or values.factors is None:
         x = Operand(p)
     else:

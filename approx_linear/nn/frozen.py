@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from approx_linear.arithmetic import Arithmetic, Format, Operand
 from approx_linear.arithmetic.scales import Scales
 from approx_linear.functional import operators
-from approx_linear.functional.codes import has_wide_codes, with_codes
+from approx_linear.functional.codes import channel_axis, has_wide_codes, with_codes
 from approx_linear.functional.contraction import is_distributed, scales_of
 
 is_capturing = torch.cuda.is_current_stream_capturing
@@ -41,6 +41,8 @@ class WeightCodes(NamedTuple):
     codes: Tensor
     version: int | None
     """That of the source when they were made."""
+    channels: int = 1
+    """The `channel_axis` along which blocks were cut."""
 
 
 def is_stale(frozen: WeightCodes) -> bool:
@@ -89,15 +91,15 @@ def freeze_weight(weight: Tensor, rows: Tensor, arithmetic: Arithmetic) -> Weigh
     """`rows` is the view of the weight that has one row for each output."""
     if arithmetic.formats is None:
         return None
-    format = arithmetic.formats[1]
+    format, channels = arithmetic.formats[1], channel_axis(arithmetic.accumulator)
     # What is made here may later be saved for a backward pass, which inference tensors cannot.
     with torch.inference_mode(False):
         values = rows.detach().unsqueeze(2) if rows.dim() == 3 else rows.detach()
         w = Operand(values, format, *scales_of(values, format, 1, "the weight"))
-        _, _, scale, zero_point, codes = with_codes(w, arithmetic.effective_multiplier)
+        _, _, scale, zero_point, codes = with_codes(w, arithmetic.effective_multiplier, channels)
     assert scale is not None
     assert codes is not None
-    return WeightCodes(weight, format, (scale, zero_point), codes, version_of(weight))
+    return WeightCodes(weight, format, (scale, zero_point), codes, version_of(weight), channels)
 
 
 def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:
@@ -106,4 +108,7 @@ def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:
         return False
     format, is_stored_wide = arithmetic.formats[1], frozen.codes.dtype is torch.int16
     is_wide = has_wide_codes(arithmetic.effective_multiplier) or format.bits > 8
-    return frozen.format == format and (is_stored_wide == is_wide or not format._is_plain)
+    is_cut_alike = frozen.channels == channel_axis(arithmetic.accumulator)
+    return frozen.format == format and (
+        is_stored_wide == is_wide if format._is_plain else is_cut_alike
+    )

@@ -96,4 +96,8 @@ def _weigh_by_blocks(
         x = blocks.quantize(folded, p_format._scheme, p_scales)
         w = blocks.BlockQuantized(codes.mT, scales, torch.zeros_like(scales).int(), scheme)
         outs.append(by_blocks(x, w, arithmetic))
+        if format.asymmetric:
+            zeros = w._replace(codes=v.zero_point[..., None, :, index])
+            exact = Arithmetic("exact", input_format=p_format, weight_format=format)
+            outs[-1] = outs[-1] - by_blocks(x, zeros, exact)
     return torch.cat(outs, dim=-1)
