@@ -17,7 +17,7 @@ import approx_linear as al
 MULTIPLIERS = ["exact_int8", "truncated:columns=3", "drum:k=6", "drum:k=4", "mitchell"]
 # The formats of activations and weights, and an approximate multiplier that takes them.
 FORMATS = {
-    "w4a8": ("int8", "int4:block=128", "drum:k=4"),
+    "w4a8": ("int8", "int4:block=128,asymmetric=true", "drum:k=4"),
     "mxfp4": ("mxfp4", "mxfp4", "float_mitchell"),
     "nvfp4": ("nvfp4", "nvfp4", "float_mitchell"),
 }
@@ -88,13 +88,13 @@ def main() -> None:
         al.freeze(al.convert(model, a, attention=a, per_token=True))
         report(name)
 
-    # Published results on these formats leave attention's own two products in float.
-    al.convert(model, "exact", attention="exact")
+    # Published results on these formats leave the output layer and attention's products in float.
+    al.convert(model, None)
     for name in args.formats:
         input_format, weight_format, approximate = FORMATS[name]
         for m in ("exact", approximate):
             a = al.Arithmetic(m, input_format=input_format, weight_format=weight_format)
-            al.freeze(al.convert(model, a, per_token=True))
+            al.freeze(al.convert(model.base_model, a, per_token=True))
             report(f"{name} {m}")
 
 

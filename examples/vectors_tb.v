@@ -73,7 +73,7 @@ module vectors_tb;
     begin
       exponent = bits[30:23] == 0 ? 1 : bits[30:23];
       value = {bits[30:23] != 0, bits[22:0]};
-      value = (bits[31] ? -value : value) * $pow(2.0, exponent - 150);
+      value = (bits[31] ? -value : value) * $pow(2.0, exponent - 150.0);
     end
   endfunction
 
@@ -123,13 +123,13 @@ module vectors_tb;
   task check_floats;
     begin
       float_sum = 0;
-      slack = magnitude(value(expected)) * $pow(2.0, -24) + $pow(2.0, -150);
+      slack = magnitude(value(expected)) * $pow(2.0, -24.0) + $pow(2.0, -150.0);
       is_right = ^expected !== 1'bx;
       for (k = 0; k < length; k = k + 1) begin
         multiply(k);
         is_right = is_right && ^product !== 1'bx;
         float_sum = float_sum + value(product);
-        slack = slack + magnitude(value(product)) * length * $pow(2.0, -52);
+        slack = slack + magnitude(value(product)) * length * $pow(2.0, -52.0);
       end
       is_right = is_right && magnitude(float_sum - value(expected)) <= slack;
       if (!is_right && wrong < MOST_SHOWN)

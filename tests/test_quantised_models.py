@@ -118,6 +118,15 @@ def brevitas(passes_scales=False):
     return model.eval()
 
 
+def brevitas_layer():
+    from brevitas import nn as qnn
+    from brevitas import quant
+
+    model = nn.Sequential(qnn.QuantConv2d(3, 4, 3, input_quant=quant.Int8ActPerTensorFloat))
+    model(inputs())
+    return model.eval()
+
+
 MODELS = {
     "eager": eager,
     "eager_qnnpack": lambda: eager("qnnpack"),
@@ -127,13 +136,15 @@ MODELS = {
     "brevitas": brevitas,
     "brevitas_quant_tensors": lambda: brevitas(passes_scales=True),
 }
+# Every walk over a model takes its time for Brevitas, whose layers have some 60 modules each.
+SMALL = {"brevitas_layer": brevitas_layer}
 _built = {}
 
 
 def build(name):
     if name not in _built:
         torch.manual_seed(0)
-        _built[name] = MODELS[name]()
+        _built[name] = (MODELS | SMALL)[name]()
     return copy.deepcopy(_built[name])
 
 
@@ -170,7 +181,7 @@ def test_an_exact_multiplier_changes_no_output(model):
     assert hooks[0] == hooks[1]
 
 
-@pytest.mark.parametrize("name", ["eager", "pt2e", "brevitas"])
+@pytest.mark.parametrize("name", ["eager", "pt2e", "brevitas_layer"])
 def test_a_study_keeps_the_scales_and_the_model(name):
     model, x = build(name), inputs()
     expected = model(x).detach()
@@ -187,7 +198,9 @@ def test_a_study_keeps_the_scales_and_the_model(name):
     assert not products(model)
 
 
-def test_a_copy_is_a_model_of_its_own(model):
+@pytest.mark.parametrize("name", ["eager", "fx", "pt2e", "pt2e_qat", "brevitas_layer"])
+def test_a_copy_is_a_model_of_its_own(name):
+    model = build(name)
     expected = al.convert(model, ROUGH)(inputs())
     other = copy.deepcopy(model)
     al.convert(model, None)
@@ -357,6 +370,29 @@ def test_what_keeps_no_scale_is_named():
     assert "rnn (QuantLSTM)" in warning(nn.ModuleDict({"rnn": qnn.QuantLSTM(4, 4)}))
     assert "stay exact: stem.0 (ConvReLU2d), main (Conv2d)" in warning(tq.convert(build("eager")))
     assert "the graph computes its scale" in warning(pt2e(nn.Linear(8, 2), is_dynamic=True))
+
+
+def test_a_model_that_its_library_has_converted_is_named():
+    from torch.ao.quantization.quantize_fx import convert_to_reference_fx
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    with pytest.warns(UserWarning, match="0.0.0, 2 will quantise the weight anew, since torch has"):
+        al.convert(convert_to_reference_fx(build("fx")), ROUGH)
+
+    for example in (None, inputs()):
+        model = plain()
+        quantize_(model, Int8WeightOnlyConfig())
+        expected = model[2](inputs()[:, 0].flatten(1))
+        with pytest.warns(UserWarning, match=r"stay exact: 2 \(Linear\)"):
+            al.convert(model, ROUGH, example=example)
+        assert torch.equal(model[2](inputs()[:, 0].flatten(1)), expected)
+        report = al.coverage(model, inputs())
+        assert (report.approximate_macs, report.exact_macs) == (8 * 64 * 4 * 27, 8 * 64 * 5)
+
+
+def test_a_model_may_hold_scripted_modules():
+    scripted = torch.jit.script(nn.Sequential(nn.ReLU()))  # As Brevitas's are under BREVITAS_JIT.
+    assert list(products(al.convert(nn.Sequential(nn.Linear(8, 2), scripted), ROUGH))) == ["0"]
 
 
 def test_a_failed_conversion_leaves_a_graph_as_it_was():

@@ -12,7 +12,7 @@ from approx_linear.models.batches import unwrap
 from approx_linear.models.classes import hides_forward, recipe_of
 from approx_linear.models.listing import Entry, Kind, child_at, listing_of, weight_call, weight_key
 from approx_linear.models.quantised import graphs
-from approx_linear.models.quantised.quantisers import is_recurrent
+from approx_linear.models.quantised.quantisers import holds_codes, is_recurrent
 from approx_linear.models.source import Calls, calls
 from approx_linear.models.twins import product_keys, registration_of, twin_of
 from approx_linear.nn import ApproxModule
@@ -121,7 +121,7 @@ def survey(model: nn.Module) -> Survey:
 def _places(module: nn.Module, known: dict[nn.Module, Calls]) -> list[tuple[Kind, str, str]]:
     base = recipe_of(module).base
     twin = twin_of(base)
-    if twin is not None and _would_clash(module, twin):
+    if twin is not None and (_would_clash(module, twin) or holds_codes(module)):
         return [(Kind.UNSUPPORTED, "", "")]
     own = calls(module, base)
     if parts := product_keys(module):
@@ -234,9 +234,8 @@ def _leaves_products(module: nn.Module, own: Calls) -> bool:
         if kernel not in _PLAIN_ATTENTION or not takes_children(module):
             return True
     multiplies = own.weighted or own.matmul or isinstance(module, jit.ScriptModule)
-    is_packed = "_packed_params" in {*vars(module), *module._modules} or hasattr(
-        module, "_all_weight_values"
-    )  # torch's quantised layers.
+    # torch's quantised layers.
+    is_packed = hasattr(module, "_packed_params") or hasattr(module, "_all_weight_values")
     is_sealed = multiplies and not takes_children(module) and has_matrices(module)
     return own.unsupported or is_sealed or (is_packed and hasattr(module, "weight"))
 

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from approx_linear.formats.inference import Hints, Labels, Order, choose, signed_axes
 from approx_linear.formats.records import TruthTable
 
-NOT_A_PRODUCT = "is no product; each must be a whole number that fits in 32 bits"
+NOT_A_PRODUCT = (
+    "is no product; each must be a whole number that fits in 32 bits (real products of narrow "
+    "floats go to Multiplier.from_float_table)"
+)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,16 @@ def is_recurrent(module: nn.Module) -> bool:
     return "brevitas.QuantRecurrentStackBase" in _lineage(module)
 
 
+def holds_codes(layer: nn.Module) -> bool:
+    """Whether torchao's `quantize_` has replaced its weight by a tensor with kernels of its own."""
+    return "torchao.TorchAOBaseTensor" in _lineage(layer._parameters.get("weight"))
+
+
+def is_reference(layer: nn.Module) -> bool:
+    """A layer from `convert_to_reference_fx`, which has scales but no quantisers any more."""
+    return "torch.ReferenceQuantizedModule" in _lineage(layer)
+
+
 def input_quantiser(layer: nn.Module) -> nn.Module | None:
     return _last(layer, _OF_INPUT)
 
@@ -89,7 +99,7 @@ def values_of(output: Any) -> Any:
 
 
 def keep_origin(quantiser: nn.Module, inputs: Any, output: object) -> None:
-    """A forward hook. A mode loses a weight in an autograd.Function that returns its argument."""
+    """A forward hook. A mode loses track of a weight in Brevitas's autograd Functions."""
     if (interceptor := current_interceptor()) is not None:
         unintercepted(interceptor.derive, inputs[0], values_of(output))
 

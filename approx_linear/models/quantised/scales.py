@@ -18,6 +18,7 @@ from approx_linear.models.quantised.quantisers import (
     grid_of,
     input_quantiser,
     is_quantiser,
+    is_reference,
     keep_origin,
     weight_quantiser,
 )
@@ -29,6 +30,7 @@ _OPERANDS = ("input", "weight")
 _OBSERVED = "_approx_observed_source"
 """Where a module keeps what an example has shown of its input, for later conversions."""
 _IN_CODE = Source("only linear and convolution layers keep a model's scales")
+_REFERENCE = Source("torch has converted the model (convert it while it is only prepared)")
 
 
 class _Link(NamedTuple):
@@ -80,7 +82,8 @@ def _unhook(model: nn.Module, layers: Collection[nn.Module]) -> None:
 def _sources(
     model: nn.Module, layers: set[nn.Module], example: Any
 ) -> dict[nn.Module, tuple[Source | None, Source | None]]:
-    found: dict[nn.Module, tuple[Source | None, Source | None]] = {}
+    found: dict[nn.Module, tuple[Source | None, Source | None]]
+    found = dict.fromkeys(filter(is_reference, layers), (_REFERENCE, _REFERENCE))
     for module in model.modules():
         found |= {m: pair for m, pair in graphs.operand_sources(module).items() if m in layers}
     if not any(map(is_quantiser, model.modules())):
