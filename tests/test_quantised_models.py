@@ -391,8 +391,18 @@ def test_a_model_that_its_library_has_converted_is_named():
 
 
 def test_a_model_may_hold_scripted_modules():
-    scripted = torch.jit.script(nn.Sequential(nn.ReLU()))  # As Brevitas's are under BREVITAS_JIT.
-    assert list(products(al.convert(nn.Sequential(nn.Linear(8, 2), scripted), ROUGH))) == ["0"]
+    class Scripted(torch.jit.ScriptModule):  # As Brevitas's modules are under BREVITAS_JIT=1.
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.ReLU()
+
+        @torch.jit.script_method
+        def forward(self, x):
+            return self.inner(x)
+
+    model = nn.Sequential(build("eager"), Scripted())
+    expected = model(inputs())
+    assert_same(al.convert(model, "exact_int8", example=inputs())(inputs()), expected)
 
 
 def test_a_failed_conversion_leaves_a_graph_as_it_was():

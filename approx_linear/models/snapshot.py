@@ -54,7 +54,8 @@ class Snapshot:
     def restore(self) -> None:
         reshard(self._model)
         for module, cls, state in self._modules:
-            module.__class__ = cls
+            if type(module) is not cls:  # A ScriptModule would pass it on to the module within.
+                module.__class__ = cls
             vars(module).clear()
             vars(module).update(state)
         for container, content in self._containers:
