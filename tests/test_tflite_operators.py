@@ -185,6 +185,27 @@ def test_concatenation_and_several_ends(check, axis, shape):
     check(net, batch=64 if axis else 1, outputs=[joined, y])
 
 
+def test_a_reshape_whose_shape_is_computed(check, tmp_path):
+    """As Keras writes a Flatten where the batch is open."""
+    net = Net()
+
+    def on_shapes(kind, inputs, shape, **options):
+        net.operators.append((kind, inputs, net.tensor(shape, dtype="int32"), options))
+        return net.operators[-1][2]
+
+    x = net.input([1, 3, 4])
+    shape = on_shapes("SHAPE", [x], [3], OutType=2)
+    ends = [net.constant([n]) for n in (0, 1, 1)]
+    batch = on_shapes("STRIDED_SLICE", [shape, *ends], [], ShrinkAxisMask=1)
+    flat = on_shapes("PACK", [batch, net.constant(12)], [2], ValuesCount=2)
+    rows = net.add("RESHAPE", [x, flat], [1, 12])
+    check(net)
+
+    net.add("PACK", [rows, rows], [2, 1, 12], ValuesCount=2)
+    with pytest.raises(ValueError, match="it uses PACK;"):
+        al.load_tflite(net.save(tmp_path / "packed.tflite"))
+
+
 def test_a_network_of_every_operator(check):
     check(classifier())
 

@@ -3,20 +3,29 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from approx_linear.arithmetic import Format
 from approx_linear.functional.window import Window
 from approx_linear.tflite import layers, operators
+from approx_linear.tflite.fields import (
+    axis_of,
+    check_codes,
+    check_size,
+    constant,
+    format_of,
+    input_of,
+    option,
+    quantisation,
+    require,
+)
 from approx_linear.tflite.fixed_point import Target
 from approx_linear.tflite.schema import OperatorRecord, TensorRecord, damaged
 
-_MOST_ELEMENTS = 2**31 - 1  # TFLite counts them in int32.
 _LARGEST_FACTOR = 2.0**30
 _ACTIVATIONS = {
     "NONE": (-math.inf, math.inf),
@@ -37,77 +46,15 @@ class Built(NamedTuple):
 
 
 def build(operator: OperatorRecord) -> Built:
-    _require(len(operator.outputs) == 1, f"it has {len(operator.outputs)} outputs")
+    require(len(operator.outputs) == 1, f"it has {len(operator.outputs)} outputs")
     stated = operator.outputs[0].shape
     built = BUILDERS[operator.kind](operator)
-    _require(tuple(built.shape) == stated, f"it gives {list(built.shape)}, not {list(stated)}")
+    require(tuple(built.shape) == stated, f"it gives {list(built.shape)}, not {list(stated)}")
     return built
 
 
-def format_of(tensor: TensorRecord) -> Format:
-    """That of an activation."""
-    scale, zero_point = _quantisation(tensor)
-    return Format("int8", scale=scale, zero_point=zero_point)
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise damaged(otherwise)
-
-
-def _check_size(shape: Sequence[int], name: str) -> None:
-    is_valid = min(shape, default=1) > 0 and math.prod(shape) <= _MOST_ELEMENTS
-    _require(is_valid, f"{name} has the shape {list(shape)}")
-
-
-def _check_codes(tensor: TensorRecord) -> None:
-    if tensor.dtype != "int8" or not tensor.scale:
-        raise ValueError(
-            f"{tensor.name!r} is {tensor.dtype}{'' if tensor.scale else ' without a scale'}, so "
-            "this is no int8 model; export it with full integer quantisation, and with "
-            "inference_input_type and inference_output_type set to int8"
-        )
-    _check_size(tensor.shape, repr(tensor.name))
-    zeros, tiny = tensor.zero_point, np.finfo(np.float32).tiny
-    _require(
-        len(zeros) == len(tensor.scale)
-        and all(-128 <= zero <= 127 for zero in zeros)
-        and all(tiny <= scale < math.inf for scale in tensor.scale),
-        f"{tensor.name!r} has the scales {tensor.scale[:4]} and the zero points {zeros[:4]}",
-    )
-
-
-def _quantisation(tensor: TensorRecord) -> tuple[float, int]:
-    _check_codes(tensor)
-    _require(len(tensor.scale) == 1, f"the activation {tensor.name!r} has several scales")
-    return tensor.scale[0], tensor.zero_point[0]
-
-
-def _input(operator: OperatorRecord, index: int, rank: int | None = None) -> TensorRecord:
-    tensor = operator.inputs[index] if index < len(operator.inputs) else None
-    if tensor is None:
-        raise damaged(f"input {index} is missing")
-    _require(rank in (None, len(tensor.shape)), f"{tensor.name!r} has not {rank} axes")
-    return tensor
-
-
-def constant(tensor: TensorRecord, *dtypes: str) -> NDArray[Any]:
-    if tensor.is_sparse or not tensor.data or tensor.dtype not in dtypes:
-        found = "sparse" if tensor.is_sparse else tensor.dtype if tensor.data else "no constant"
-        raise ValueError(
-            f"{tensor.name!r} is {found}; export the model with a dense {dtypes[0]} constant there"
-        )
-    _require(min(tensor.shape, default=1) > 0, f"{tensor.name!r} has the shape {tensor.shape}")
-    return tensor.array()
-
-
-def _option(operator: OperatorRecord, name: str) -> Any:
-    _require(name in operator.options, f"its option {name} is missing")
-    return operator.options[name]
-
-
 def _target(operator: OperatorRecord) -> Target:
-    scale, zero_point = _quantisation(operator.outputs[0])
+    scale, zero_point = quantisation(operator.outputs[0])
     activation = operator.options.get("FusedActivationFunction", "NONE")
     if activation not in _ACTIVATIONS:
         raise ValueError(
@@ -124,8 +71,8 @@ def _target(operator: OperatorRecord) -> Target:
 
 def _factor(operator: OperatorRecord, scale: float) -> float:
     """From `scale` to the output's."""
-    factor = scale / _quantisation(operator.outputs[0])[0]
-    _require(factor < _LARGEST_FACTOR, f"its scales are {factor:.3g} apart")
+    factor = scale / quantisation(operator.outputs[0])[0]
+    require(factor < _LARGEST_FACTOR, f"its scales are {factor:.3g} apart")
     return factor
 
 
@@ -133,10 +80,10 @@ def _window(
     operator: OperatorRecord, image: TensorRecord, size: Sequence[int]
 ) -> tuple[Window, list[int]]:
     """With the output's batch, height and width."""
-    stride = _option(operator, "StrideH"), _option(operator, "StrideW")
+    stride = option(operator, "StrideH"), option(operator, "StrideW")
     dilation = tuple(operator.options.get(f"Dilation{axis}Factor", 1) for axis in "HW")
-    padding = _option(operator, "Padding")
-    _require(
+    padding = option(operator, "Padding")
+    require(
         min(*stride, *dilation, *size) > 0 and padding in ("SAME", "VALID"),
         f"its window is {list(size)}, with stride {stride}, dilation {dilation} and {padding}",
     )
@@ -147,7 +94,7 @@ def _window(
         added = max(0, (outputs[-1] - 1) * step + span - length)
         before.append(added // 2)
         after.append(added - added // 2)
-    _check_size(np.add(image.shape, [0, *np.add(before, after), 0]).tolist(), "its padded input")
+    check_size(np.add(image.shape, [0, *np.add(before, after), 0]).tolist(), "its padded input")
     pairs = ((pair[0], pair[1]) for pair in (dilation, before, after))
     return Window(stride, next(pairs), next(pairs), next(pairs)), [image.shape[0], *outputs]
 
@@ -156,12 +103,12 @@ def _product(
     operator: OperatorRecord, rank: int, channel_axis: int
 ) -> tuple[Tensor, Tensor, tuple[Format, Format], float, Target]:
     """The first arguments of a layer, with the weight's output channels first."""
-    x, w = _input(operator, 0), _input(operator, 1, rank)
+    x, w = input_of(operator, 0), input_of(operator, 1, rank)
     x_format = format_of(x)
-    _check_codes(w)
+    check_codes(w)
     weight = torch.from_numpy(constant(w, "int8")).transpose(0, channel_axis)
     is_single = len(w.scale) == 1
-    _require(
+    require(
         is_single or (len(w.scale), w.quantized_dimension) == (len(weight), channel_axis),
         f"{w.name!r} has {len(w.scale)} scales along axis {w.quantized_dimension}",
     )
@@ -169,19 +116,19 @@ def _product(
         raise ValueError(f"{w.name!r} has a zero point; quantise the weights symmetrically")
     stored = operator.inputs[2] if len(operator.inputs) > 2 else None
     bias = np.zeros(len(weight), np.int32) if stored is None else constant(stored, "int32").ravel()
-    _require(len(bias) == len(weight), f"it has {len(weight)} channels and {len(bias)} biases")
+    require(len(bias) == len(weight), f"it has {len(weight)} channels and {len(bias)} biases")
     _factor(operator, x.scale[0] * max(w.scale))
     formats = x_format, Format("int8", scale=w.scale, zero_point=w.zero_point)
     return weight, torch.from_numpy(bias), formats, operator.outputs[0].scale[0], _target(operator)
 
 
 def _convolution(operator: OperatorRecord, channel_axis: int) -> Built:
-    x, arguments = _input(operator, 0, 4), _product(operator, 4, channel_axis)
+    x, arguments = input_of(operator, 0, 4), _product(operator, 4, channel_axis)
     channels, *size, depth = arguments[0].shape
     groups, rest = divmod(x.shape[3], depth)
-    _require(
+    require(
         rest == 0 and channels % groups == 0 and (channel_axis == 0 or depth == 1),
-        f"its weight of {list(_input(operator, 1).shape)} does not fit {x.shape[3]} channels",
+        f"its weight of {list(input_of(operator, 1).shape)} does not fit {x.shape[3]} channels",
     )
     window, shape = _window(operator, x, size)
     module = layers.Conv2d(*arguments, window._replace(groups=groups))
@@ -189,20 +136,20 @@ def _convolution(operator: OperatorRecord, channel_axis: int) -> Built:
 
 
 def _fully_connected(operator: OperatorRecord) -> Built:
-    x, arguments = _input(operator, 0), _product(operator, 2, 0)
+    x, arguments = input_of(operator, 0), _product(operator, 2, 0)
     if (layout := operator.options.get("WeightsFormat", "DEFAULT")) != "DEFAULT":
         raise ValueError(f"its weights are in the format {layout}; export them unshuffled")
     (channels, depth), keeps_axes = arguments[0].shape, operator.options.get("KeepNumDims", False)
     rows, rest = divmod(math.prod(x.shape), depth)
     is_whole = x.shape[-1:] == (depth,) if keeps_axes else rest == 0
-    _require(is_whole, f"its weight takes {depth} features, and its input is {list(x.shape)}")
+    require(is_whole, f"its weight takes {depth} features, and its input is {list(x.shape)}")
     shape = [*(x.shape[:-1] if keeps_axes else [rows]), channels]
     return Built(layers.FullyConnected(*arguments, keeps_axes), [x], shape)
 
 
 def _add(operator: OperatorRecord) -> Built:
-    inputs = [_input(operator, 0), _input(operator, 1)]
-    numbers, output = [_quantisation(x) for x in inputs], operator.outputs[0]
+    inputs = [input_of(operator, 0), input_of(operator, 1)]
+    numbers, output = [quantisation(x) for x in inputs], operator.outputs[0]
     _factor(operator, max(numbers)[0])
     try:
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
@@ -219,29 +166,25 @@ def _add(operator: OperatorRecord) -> Built:
 
 
 def _quantize(operator: OperatorRecord) -> Built:
-    x = _input(operator, 0)
-    scale, zero_point = _quantisation(x)
+    x = input_of(operator, 0)
+    scale, zero_point = quantisation(x)
     module = operators.Quantize(zero_point, _factor(operator, scale), _target(operator))
     return Built(module, [x], x.shape)
 
 
 def _pool(operator: OperatorRecord, kind: Callable[..., nn.Module]) -> Built:
-    x = _input(operator, 0, 4)
-    size = _option(operator, "FilterHeight"), _option(operator, "FilterWidth")
+    x = input_of(operator, 0, 4)
+    size = option(operator, "FilterHeight"), option(operator, "FilterWidth")
     window, shape = _window(operator, x, size)
     return Built(kind(size, window, _target(operator)), [x], [*shape, x.shape[3]])
 
 
-def _axis(axis: int, tensor: TensorRecord) -> int:
-    rank = len(tensor.shape)
-    _require(-rank <= axis < rank, f"{tensor.name!r} has no axis {axis}")
-    return axis % rank
-
-
 def _mean(operator: OperatorRecord) -> Built:
-    x, keeps_axes = _input(operator, 0), operator.options.get("KeepDims", False)
-    axes = sorted({_axis(a, x) for a in constant(_input(operator, 1), "int32").ravel().tolist()})
-    scale, zero_point = _quantisation(x)
+    x, keeps_axes = input_of(operator, 0), operator.options.get("KeepDims", False)
+    axes = sorted(
+        {axis_of(a, x) for a in constant(input_of(operator, 1), "int32").ravel().tolist()}
+    )
+    scale, zero_point = quantisation(x)
     factor, target = _factor(operator, scale), _target(operator)
     shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keeps_axes or a not in axes]
     return Built(
@@ -250,42 +193,42 @@ def _mean(operator: OperatorRecord) -> Built:
 
 
 def _softmax(operator: OperatorRecord) -> Built:
-    x, beta = _input(operator, 0), _option(operator, "Beta")
-    scale, zero_point = _quantisation(operator.outputs[0])
-    _require(
+    x, beta = input_of(operator, 0), option(operator, "Beta")
+    scale, zero_point = quantisation(operator.outputs[0])
+    require(
         zero_point == -128 and math.isclose(scale, 1 / 256, rel_tol=1e-3) and 0 < beta < math.inf,
         f"its beta is {beta}, and its output has scale {scale} and zero point {zero_point}",
     )
-    return Built(operators.Softmax(beta * _quantisation(x)[0]), [x], x.shape, _axis(-1, x) == 0)
+    return Built(operators.Softmax(beta * quantisation(x)[0]), [x], x.shape, axis_of(-1, x) == 0)
 
 
 def _reshape(operator: OperatorRecord) -> Built:
-    x, shape = _input(operator, 0), operator.outputs[0].shape
-    _quantisation(operator.outputs[0])
-    _require(math.prod(shape) == math.prod(x.shape), f"it reshapes {x.shape} to {shape}")
+    x, shape = input_of(operator, 0), operator.outputs[0].shape
+    quantisation(operator.outputs[0])
+    require(math.prod(shape) == math.prod(x.shape), f"it reshapes {x.shape} to {shape}")
     return Built(operators.Reshape(shape), [x], shape or [1])
 
 
 def _pad(operator: OperatorRecord) -> Built:
-    x, fill = _input(operator, 0), [_quantisation(operator.outputs[0])[1]]
-    sides = constant(_input(operator, 1), "int32", "int64")
+    x, fill = input_of(operator, 0), [quantisation(operator.outputs[0])[1]]
+    sides = constant(input_of(operator, 1), "int32", "int64")
     if len(operator.inputs) > 2 and operator.inputs[2] is not None:
         fill = constant(operator.inputs[2], "int8").ravel().tolist()
     is_valid = sides.shape == (len(x.shape), 2) and sides.min() >= 0 and len(fill) == 1
-    _require(is_valid, f"it pads {list(x.shape)} by {sides.tolist()} with {fill}")
+    require(is_valid, f"it pads {list(x.shape)} by {sides.tolist()} with {fill}")
     shape = [length + sum(added) for length, added in zip(x.shape, sides.tolist(), strict=True)]
     return Built(operators.Pad(sides.tolist(), fill[0]), [x], shape, bool(sides[0].any()))
 
 
 def _concatenation(operator: OperatorRecord) -> Built:
-    first, output = _input(operator, 0), operator.outputs[0]
-    parts = [_input(operator, i, len(first.shape)) for i in range(len(operator.inputs))]
-    if any(_quantisation(x) != _quantisation(output) for x in parts):
+    first, output = input_of(operator, 0), operator.outputs[0]
+    parts = [input_of(operator, i, len(first.shape)) for i in range(len(operator.inputs))]
+    if any(quantisation(x) != quantisation(output) for x in parts):
         raise ValueError("its inputs differ from its output in scale; requantise them first")
-    _require(_target(operator)[1:] == (-128, 127), "it has a fused activation")
-    axis = _axis(_option(operator, "Axis"), first)
+    require(_target(operator)[1:] == (-128, 127), "it has a fused activation")
+    axis = axis_of(option(operator, "Axis"), first)
     others = {(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}
-    _require(len(others) == 1, f"it joins {[list(x.shape) for x in parts]} along axis {axis}")
+    require(len(others) == 1, f"it joins {[list(x.shape) for x in parts]} along axis {axis}")
     shape = [*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :]]
     mixes_batch = axis == 0 or any(x.data for x in parts)
     return Built(operators.Concatenation(axis), parts, shape, mixes_batch)

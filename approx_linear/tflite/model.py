@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from approx_linear.tflite.building import BUILDERS, build, constant, format_of
+from approx_linear.tflite.building import BUILDERS, build
+from approx_linear.tflite.fields import constant, format_of
 from approx_linear.tflite.operators import Constant
-from approx_linear.tflite.schema import Graph, TensorRecord, damaged, read_graph
+from approx_linear.tflite.schema import Graph, OperatorRecord, TensorRecord, damaged, read_graph
 
 _LARGEST_FILE_BYTES = 2**31 - 1  # That of a flatbuffer.
+_ON_SHAPES = ("PACK", "SHAPE", "STRIDED_SLICE")
 
 
 def load_tflite(path: str | os.PathLike[str]) -> "TFLiteModel":
@@ -29,6 +31,20 @@ def load_tflite(path: str | os.PathLike[str]) -> "TFLiteModel":
             return TFLiteModel(read_graph(file.read_bytes())).eval()
     except ValueError as error:
         raise ValueError(f"cannot load {file}: {error}") from None
+
+
+def _on_codes(graph: Graph) -> dict[int, OperatorRecord]:
+    """The operators by their places, but those that only work out a RESHAPE's new shape.
+
+    Keras writes such operators where the batch is open. The RESHAPE's output states the shape too.
+    """
+    needed: set[TensorRecord | None] = set(graph.outputs)
+    kept = {}
+    for index, operator in reversed([*enumerate(graph.operators)]):
+        if operator.kind not in _ON_SHAPES or needed.intersection(operator.outputs):
+            needed.update(operator.inputs[:1] if operator.kind == "RESHAPE" else operator.inputs)
+            kept[index] = operator
+    return dict(reversed(kept.items()))
 
 
 class Step(NamedTuple):
@@ -50,7 +66,8 @@ class TFLiteModel(nn.Module):
             raise damaged("it has no input or no output")
         self.input_shapes = tuple(tensor.shape for tensor in graph.inputs)
         self.input_formats = tuple(map(format_of, graph.inputs))
-        if unknown := sorted({operator.kind for operator in graph.operators} - BUILDERS.keys()):
+        operators = _on_codes(graph)
+        if unknown := sorted({operator.kind for operator in operators.values()} - BUILDERS.keys()):
             raise ValueError(
                 f"it uses {', '.join(unknown)}; export a model of {', '.join(BUILDERS)} alone"
             )
@@ -74,7 +91,7 @@ class TFLiteModel(nn.Module):
                 add(f"constant_{len(self._steps)}", Constant(codes), (), tensor)
             return numbers[tensor]
 
-        for index, operator in enumerate(graph.operators):
+        for index, operator in operators.items():
             name = f"{operator.kind.lower()}_{index}"
             try:
                 built = build(operator)

@@ -99,7 +99,7 @@ def values_of(output: Any) -> Any:
 
 
 def keep_origin(quantiser: nn.Module, inputs: Any, output: object) -> None:
-    """A forward hook. A mode loses track of a weight in Brevitas's autograd Functions."""
+    """A forward hook. A mode loses a weight in Brevitas's autograd Functions and TorchScript."""
     if (interceptor := current_interceptor()) is not None:
         unintercepted(interceptor.derive, inputs[0], values_of(output))
 
