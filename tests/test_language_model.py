@@ -52,7 +52,15 @@ def test_the_example_runs_block_formats(example, folder, tmp_path, monkeypatch, 
     (tmp_path / "text").write_text(TEXT)
     options = ["--model", folder, "--device=cpu", "--tokens=12", "--new-tokens=1", "--formats=w4a8"]
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "text"), *options, "--multipliers"])
+    converted, score = [], example.perplexity
+
+    def perplexity(model, windows):
+        converted.append(sum(isinstance(m, al.nn.ApproxModule) for m in model.modules()))
+        return score(model, windows)
+
+    monkeypatch.setattr(example, "perplexity", perplexity)
     example.main()
+    assert converted == [0, 30 * 7, 30 * 7]  # Neither the output layer nor attention's products.
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
     assert [(*row[:2], row[3]) for row in rows] == [
         ("w4a8", m, "yes") for m in ("exact", "drum:k=4")

@@ -26,8 +26,9 @@ def prepare(site: Site, value: Tensor, scales: Scales) -> tuple[Operand, Tensor,
     if has_zero_point or not zeros.absorbs(arithmetic._effective):
         raise ValueError(
             f"attention's probabilities and values have '{arithmetic}', but with blocks or floats "
-            """From value[G, S, V]: codes [G, V, S], and factors and zero points [G, blocks, S]."""
-            "a multiplier that gives 0 for 0, as m.skip_zeros() does, or plain integer formats"
+            "a masked key must drop out by itself; give the probabilities no zero point, and "
+            "choose a multiplier that gives 0 for 0, as m.skip_zeros() does, or plain integer "
+            "formats"
         )
     rows = encode_blocks(Operand(value.flatten(0, 1), format, *scales))
     assert rows.scale is not None

@@ -108,7 +108,8 @@ def suits(frozen: WeightCodes | None, arithmetic: Arithmetic) -> bool:
         return False
     format, is_stored_wide = arithmetic.formats[1], frozen.codes.dtype is torch.int16
     is_wide = has_wide_codes(arithmetic.effective_multiplier) or format.bits > 8
-    is_cut_alike = frozen.channels == channel_axis(arithmetic.accumulator)
-    return frozen.format == format and (
-        is_stored_wide == is_wide if format._is_plain else is_cut_alike
-    )
+    if frozen.format != format:
+        return False
+    if format._is_plain:
+        return is_stored_wide == is_wide
+    return frozen.channels == channel_axis(arithmetic.accumulator)
