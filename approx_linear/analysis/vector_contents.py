@@ -45,8 +45,8 @@ def of_blocks(
     files, numbers = {}, []
     for name, operand, bits in zip("xw", (x, w), m.bits, strict=True):
         assert operand.scale is not None
-        zero_point = operand.zero_point
-        zero_point = torch.zeros(1, 1, 1, dtype=torch.int32) if zero_point is None else zero_point
+        none = torch.zeros_like(operand.scale, dtype=torch.int32)
+        zero_point = none if operand.zero_point is None else operand.zero_point
         scales, zeros = (
             torch.cat([span.numbers(operand, each) for span in spans])
             for each in (operand.scale, zero_point)
@@ -63,8 +63,8 @@ def of_blocks(
     files["totals"], block = _float_words(totals), spans[0].length
     if m.is_float:
         return files | {"sums": _float_words(sums.movedim(0, -1))}, block
-    parts = zip(*(files[name].values.split(block, 2) for name in "xw"), strict=True)
-    raw = torch.stack([_raw_sums(*part, m, arithmetic._modelled) for part in parts], dim=-1)
+    parts = zip(files["x"].values.split(block, 2), files["w"].values.split(block, 2), strict=True)
+    raw = torch.stack([_raw_sums(a, b, m, arithmetic._modelled) for a, b in parts], dim=-1)
     return files | {"sums": _integer_words(raw, m, block)}, block
 
 
