@@ -168,6 +168,8 @@ def follow_range(
     stored: Tensor, row: int, values: Tensor, momentum: float, format: Format | None = None
 ) -> tuple[Tensor, Scales | None]:
     """Moves `stored[row]` towards the values' range. Gives that, and the moved row's scales."""
+    if format is not None and not format._is_plain:  # The operator fits only integers.
+        return follow_range(stored, row, values, momentum)[0], scales(stored[row], 0, format)
     name, asymmetric = ("", False) if format is None else (format.name, format.asymmetric)
     found = _call(_follow_range, stored, row, _quantisable(values), momentum, name, asymmetric)
     return found[0], None if format is None else (found[1], found[2] if asymmetric else None)
