@@ -93,6 +93,44 @@ def test_checkpointing_inside_and_around_a_compiled_graph(backend):
         torch.testing.assert_close(step(model, x, call), step(twin, x))
 
 
+@pytest.mark.parametrize("place", ["inside", "around", "around, reentrant"])
+def test_a_compiled_layer_repeats_its_last_call_and_refuses_an_earlier_one(place):
+    layer = calibrated(al.ApproxLinear(4, 4, multiplier=noisy(True), range_momentum=0.5))
+    twin, x = copy.deepcopy(layer), (3 * values(5, 4)).requires_grad_()
+
+    def checkpointed(region):
+        if place == "inside":
+            return compiled(lambda x: checkpoint(region, layer, x, use_reentrant=False))
+        return partial(checkpoint, region, compiled(layer), use_reentrant=place != "around")
+
+    once = checkpointed(lambda layer, x: layer(x).tanh())
+    for k in (1, 3):
+        expected = step(twin, k * x, lambda x: twin(x).tanh())
+        torch.testing.assert_close(step(layer, k * x, once), expected)
+
+    def overtaken(x):
+        first = once(x)
+        once(2 * x)
+        return first
+
+    twice = checkpointed(lambda layer, x: layer(layer(x)).tanh())
+    # A graph that recomputes has saved the ranges, so autograd may be the first to object.
+    reason = "range_momentum=0" + "|modified by an inplace operation" * (place == "inside")
+    for call in (lambda x: once(x) + once(2 * x), overtaken, twice):
+        with pytest.raises(RuntimeError, match=reason):
+            step(layer, 1 * x, call)
+
+
+def test_a_compiled_recurrent_layer_refuses_recomputation():
+    x = values(2, 1, 4).requires_grad_()
+    layer = al.calibrate(al.ApproxRNN(4, 4, multiplier="drum"), [x], progress=False)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        call = torch.compile(layer, backend="aot_eager")
+        out, _ = checkpoint(call, x, use_reentrant=True)
+        with pytest.raises(RuntimeError, match="range_momentum=0"):
+            out.sum().backward()
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict, device):
     model = calibrated(Network(multiplier=unused())).to(device).eval()

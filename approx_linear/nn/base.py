@@ -167,8 +167,8 @@ class ApproxModule(StateHolder):
         if known is not None and not is_compiling() and known.are_of(ranges):
             return known.scales
         if may_move and self._moves_ranges():
-            operands = (x, contraction.w)[: self.activations]
-            return state.average.step(ranges, operands, state.range_momentum, arithmetic)
+            operands, share = (x, contraction.w)[: self.activations], self._buffers["_ranges_share"]
+            return state.average.step(ranges, share, operands, state.range_momentum, arithmetic)
         return scales_of_ranges(ranges, arithmetic)
 
     def _moves_ranges(self) -> bool:

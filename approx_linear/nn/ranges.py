@@ -10,7 +10,7 @@ from torch import Tensor
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.functional import operators
 from approx_linear.nn.ranks import shares_ranges, widest_across_ranks
-from approx_linear.nn.recomputation import Calls, Fitted, is_recomputing
+from approx_linear.nn.recomputation import Calls, CompiledCalls, Fitted, is_recomputing
 
 
 def check_ranges(ranges: Any, count: int, device: torch.device) -> Tensor:
@@ -58,9 +58,17 @@ class MovingAverage:
         self._calls = Calls()
 
     def step(
-        self, stored: Tensor, operands: Sequence[Tensor], momentum: float, arithmetic: Arithmetic
+        self,
+        stored: Tensor,
+        share: Tensor,
+        operands: Sequence[Tensor],
+        momentum: float,
+        arithmetic: Arithmetic,
     ) -> Fitted:
-        """Moves `stored` towards the operands' ranges, and returns the scales for this call."""
+        """Moves `stored` towards the operands' ranges, and returns the scales for this call.
+
+        `share` is the layer's other buffer, which identifies it in a compiled graph.
+        """
         is_eager = not torch.compiler.is_compiling()
         if is_eager and len(operands) == 1 and not (is_recomputing() or shares_ranges()):
             return self._step_alone(stored, operands[0], momentum, arithmetic)
@@ -71,7 +79,7 @@ class MovingAverage:
         if target is seen and operands[0].numel() == 0:
             return scales_of_ranges(stored, arithmetic)
         if not is_eager:
-            used = _moved(stored, target, momentum)
+            used = _moved(stored, share, target, momentum)
             stored.copy_(used)
             return scales_of_ranges(used, arithmetic)
         fitted = scales_of_ranges(_move(stored, target, momentum), arithmetic)
@@ -89,9 +97,9 @@ class MovingAverage:
 
     def hold(self, stored: Tensor, key: Tensor, arithmetic: Arithmetic) -> Fitted:
         """The scales for operands that are yet to come. A recomputation finds them by `key`."""
-        fitted = scales_of_ranges(stored, arithmetic)
         if torch.compiler.is_compiling():
-            return fitted
+            return scales_of_ranges(_held(stored), arithmetic)
+        fitted = scales_of_ranges(stored, arithmetic)
         if is_recomputing():
             return self._calls.recall(operators.ranges(key), fitted)
         self._calls.remember(operators.ranges(key), fitted)
@@ -100,7 +108,8 @@ class MovingAverage:
     def follow(self, stored: Tensor, operand: Tensor, momentum: float) -> None:
         """Moves `stored` towards the range of all that has used the scales of `hold`."""
         if torch.compiler.is_compiling() or not is_recomputing():
-            stored.copy_(_moved(stored, widest_across_ranks(operators.ranges(operand)), momentum))
+            target = widest_across_ranks(operators.ranges(operand))
+            stored.copy_(_moved(stored, None, target, momentum))
 
     def __getstate__(self) -> bool:
         """A copy awaits no backward pass. Pickle calls `__setstate__` only for a true state."""
@@ -117,9 +126,31 @@ def _move(stored: Tensor, target: Tensor, momentum: float) -> Tensor:
 
 
 @torch.library.custom_op("approx_linear::moved_ranges", mutates_args=())
-def _moved(stored: Tensor, target: Tensor, momentum: float) -> Tensor:
+def _moved(stored: Tensor, share: Tensor | None, target: Tensor, momentum: float) -> Tensor:
     """`_move` for a compiled graph, whose recomputation finds `stored` moved already."""
-    return stored.clone() if is_recomputing() else _move(stored.clone(), target, momentum)
+    calls = CompiledCalls() if share is None else CompiledCalls.of(share)
+    if not is_recomputing():
+        calls.remember()
+        return _move(stored.clone(), target, momentum)
+    if not calls.repeats_last():
+        raise _lost_ranges("a compiled layer ran more than once before this backward pass")
+    return stored.clone()
 
 
-_moved.register_fake(lambda stored, target, momentum: torch.empty_like(stored))
+@torch.library.custom_op("approx_linear::held_ranges", mutates_args=())
+def _held(stored: Tensor) -> Tensor:
+    """The ranges for a compiled graph that moves them only after it has used them."""
+    if is_recomputing():
+        raise _lost_ranges("a compiled recurrent layer moves its ranges after its last step")
+    return stored.clone()
+
+
+def _lost_ranges(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{cause}, so activation checkpointing cannot repeat a call with the ranges that it had; "
+        "set range_momentum=0, or leave the layer uncompiled"
+    )
+
+
+_moved.register_fake(lambda stored, share, target, momentum: torch.empty_like(stored))
+_held.register_fake(lambda stored: torch.empty_like(stored))

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from types import FunctionType
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -111,6 +111,39 @@ class Calls:
                 "calls; set range_momentum=0"
             )
         return first - (self._lost is not None)
+
+
+class CompiledCalls:
+    """A compiled layer's last two calls. It can repeat only the last, whose ranges it still has.
+
+    Older ranges are not kept, since no tensor may outlive the CUDA graph that made it.
+    """
+
+    _of: ClassVar = weakref.WeakKeyDictionary[torch.UntypedStorage, "CompiledCalls"]()
+
+    def __init__(self) -> None:
+        self._previous = self._last = self._last_node = -1
+        self._repeating: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, buffer: Tensor) -> "CompiledCalls":
+        """An operator knows a layer only by the memory of one of its buffers."""
+        return cls._of.setdefault(buffer.untyped_storage(), cls())
+
+    def remember(self) -> None:
+        self._previous, self._last = self._last, _autograd._get_sequence_nr()
+        self._last_node = self._last - _is_in_function()  # A graph's own node has its number.
+
+    def repeats_last(self) -> bool:
+        """A non-reentrant checkpoint's node is among its last. Any other's precedes its calls."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return True
+        number = node._sequence_nr()
+        if _autograd._top_saved_tensors_default_hooks(True) is None:
+            return bool(self._previous <= number)
+        before, self._repeating = self._repeating, (torch._C._current_graph_task_id(), number)
+        return before != self._repeating and self._last_node <= number
 
 
 def _is_in_function() -> bool:
