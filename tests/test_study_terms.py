@@ -120,8 +120,8 @@ def test_a_deep_search_measures_blocks_and_seldom_converts(monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(60)))
     conversions = []
-    convert = stage.convert
-    monkeypatch.setattr(stage, "convert", lambda *a, **k: conversions.append(convert(*a, **k)))
+    convert = stage.apply_choices
+    monkeypatch.setattr(stage, "apply_choices", lambda *a: conversions.append(convert(*a)))
 
     def evaluate(model):  # Only the first layer minds its multiplier.
         return -1.0 * (getattr(model[0], "multiplier", None) in map(al.multiplier, NAMES))
@@ -131,7 +131,7 @@ def test_a_deep_search_measures_blocks_and_seldom_converts(monkeypatch):
     assert (len(blocks), blocks[0], result.sensitivity.setup.mac_share()) == (10, "0 to 5", 1)
     assert {row.layer for row in result.sensitivity.rows if row.drop} == {"0 to 5"}
     assert result.best.names == ("exact_int8",) * 6 + ("drum:k=3",) * 54
-    assert len(conversions) == 4 + len(blocks)  # The example, float, and all layers twice.
+    assert len(conversions) == 3 + len(blocks)  # Float, and all layers twice.
 
 
 MEDDLING = {

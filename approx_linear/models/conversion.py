@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -92,18 +92,9 @@ def convert(
         found = survey(root)
         choices = choose(found, multiplier, Kind.LAYER)
         choices |= choose(found, attention, Kind.ATTENTION) | choose(found, matmul, Kind.MATMUL)
-        unsupported = {s: choices.pop(s) for s in list(choices) if s.kind is Kind.UNSUPPORTED}
-        _check(choices, options)
+        apply_choices(root, found, choices, options, example, around)
 
-        restore_behind(root, {site.layer for site in choices})
-        release(root, [site.layer for site, choice in choices.items() if choice is None])
-        assign(found, choices, options)
-        for module in around if isinstance(root, ApproxModule) else ():
-            parents.make_calling(module)
-        parents.mark_converted_alone(root)
-        _connect(root, found)
-        _keep_scales(root, choices, example)
-
+        unsupported = {site: m for site, m in choices.items() if site.kind is Kind.UNSUPPORTED}
         left = [site for site, m in unsupported.items() if m is not None]
         left = [site for site in left if is_first or site.owner not in _known_exact]
         is_empty = not found.sites and not any(map(is_expected, found.unseen))
@@ -117,6 +108,30 @@ def convert(
 
     atomically(change, root, *around)
     return model
+
+
+def apply_choices(
+    model: nn.Module,
+    found: Survey,
+    choices: Mapping[Site, Choice],
+    options: dict[str, Any],
+    example: Any = None,
+    around: Sequence[nn.Module] = (),
+) -> None:
+    """The work of `convert` on a surveyed model. After an error the caller must restore it.
+
+    `around` are the float attention layers whose output projection the model is.
+    """
+    choices = {site: m for site, m in choices.items() if site.kind is not Kind.UNSUPPORTED}
+    _check(choices, options)
+    restore_behind(model, {site.layer for site in choices})
+    release(model, [site.layer for site, choice in choices.items() if choice is None])
+    assign(found, choices, options)
+    for module in around if isinstance(model, ApproxModule) else ():
+        parents.make_calling(module)
+    parents.mark_converted_alone(model)
+    _connect(model, found)
+    _keep_scales(model, choices, example)
 
 
 def adopt_sites(
@@ -189,7 +204,7 @@ def _keep_scales(model: nn.Module, choices: Mapping[Site, Choice], example: Any)
             "these layers do not quantise as the model does, so even an exact multiplier changes "
             f"their outputs: {'; '.join(parts)}. State their formats, or map them to None, to "
             "silence this warning",
-            stacklevel=3 + ATOMIC_FRAMES,
+            stacklevel=4 + ATOMIC_FRAMES,
         )
 
 

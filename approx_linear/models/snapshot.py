@@ -1,6 +1,6 @@
 """Putting a model back exactly as it was."""
 
-import copy
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ T = TypeVar("T")
 ATOMIC_FRAMES = 5
 """What `atomically` adds to the `stacklevel` of a warning that its work gives."""
 
+_traits = operator.attrgetter("requires_grad", "dtype", "device")
+
 
 class Snapshot:
     """A model's classes, attributes, hooks, modes and buffers at one moment.
@@ -31,24 +33,27 @@ class Snapshot:
         self._modules = [(m, type(m), dict(vars(m))) for m in model.modules()]
         attributes = [value for *_, state in self._modules for value in state.values()]
         # A hook's handle refers to the very dictionary that holds it, so those are refilled.
-        self._containers = [(v, copy.copy(v)) for v in attributes if isinstance(v, dict | set)]
+        containers = [value for value in attributes if isinstance(value, dict | set)]
+        self._containers = [(v, v.copy()) for v in containers if v]
+        self._empty = [v for v in containers if not v]  # Most are.
         tensors = [*model.buffers(), *(model.parameters() if parameters else ())]
         tensors = [t for t in tensors if not nn.parameter.is_lazy(t)]
         self._values = [(t, local_part(t).clone()) for t in tensors]
         self._grads = [(t, t.requires_grad, t.grad) for t in tensors if isinstance(t, nn.Parameter)]
         # `to` gives a module other buffers, but its parameters and their gradients other memory.
         self._memory = [(t, t.data) for p, _, g in self._grads for t in (p, g) if t is not None]
+        self._parameters = [
+            (t, value, _traits(t), is_distributed(t))
+            for t, value in self._values
+            if isinstance(t, nn.Parameter)
+        ]
 
     def has_same_parameters(self) -> bool:
         """Whether the parameters that were copied still have their values, memory and gradients."""
-        return (
-            all(p.requires_grad == flag and p.grad is grad for p, flag, grad in self._grads)
-            and all(t.dtype is data.dtype and t.device == data.device for t, data in self._memory)
-            and all(
-                t.is_meta or torch.equal(local_part(t), value)
-                for t, value in self._values
-                if isinstance(t, nn.Parameter)
-            )
+        return all(p.grad is grad for p, _, grad in self._grads) and all(
+            _traits(p) == traits
+            and (p.is_meta or torch.equal(local_part(p) if is_shard else p, value))
+            for p, value, traits, is_shard in self._parameters
         )
 
     def restore(self) -> None:
@@ -58,6 +63,8 @@ class Snapshot:
                 module.__class__ = cls
             vars(module).clear()
             vars(module).update(state)
+        for container in filter(None, self._empty):
+            container.clear()
         for container, content in self._containers:
             container.clear()
             container.update(content)
@@ -75,8 +82,8 @@ class Snapshot:
 
 def local_part(tensor: Any) -> Tensor:
     """The values that this rank holds, without a copy."""
-    part: Tensor = tensor.detach()
-    return tensor._local_tensor.detach() if is_distributed(tensor) else part
+    part: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    return part.detach()
 
 
 def _refill(tensor: Tensor, value: Tensor) -> None:

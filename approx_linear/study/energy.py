@@ -178,6 +178,12 @@ def _adds_exactly(adder: Accumulator) -> bool:
 
 def partial_product_bits(m: Multiplier) -> int | None:
     """How many pairs of operand bits a built-in multiplies, or None if that says nothing of it."""
+    return _partial_product_bits(m, m.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _partial_product_bits(m: Multiplier, _: str) -> int | None:
+    """The name is part of the key, since `==` passes over it."""
     if core := _unsigned_core(m):
         return partial_product_bits(core)
     name = builtin_name(m) or (m.name.endswith("(swapped)") and builtin_name(m.swapped()))

@@ -13,8 +13,10 @@ from approx_linear._interrupts import finishing, uninterrupted
 from approx_linear.analysis.recovery import undo_recovery
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.models.batches import unwrap
-from approx_linear.models.conversion import convert
-from approx_linear.models.sites import product_names, products
+from approx_linear.models.choices import choose
+from approx_linear.models.conversion import apply_choices, convert
+from approx_linear.models.listing import Kind
+from approx_linear.models.sites import product_names, products, survey
 from approx_linear.models.snapshot import Snapshot
 from approx_linear.nn import ApproxModule
 from approx_linear.nn.frozen import is_stale
@@ -60,6 +62,7 @@ class Stage:
     def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
         self.model, self._snapshot = model, snapshot
         self.names = product_names(model)
+        self._survey = survey(unwrap(model))  # It holds whenever the snapshot has been restored.
         self._in_float = dict.fromkeys(products(model).keys() & self.names)
         self._switches: dict[str, _Switch] = {}
         self._imprint: _Imprint | None = None
@@ -115,8 +118,10 @@ class Stage:
             undo_recovery(self.model)
             with warnings.catch_warnings():  # The study has warned of what cannot be converted.
                 warnings.simplefilter("ignore")
+                choices = choose(self._survey, {**self._in_float, **arithmetics}, Kind.LAYER)
                 # A gradient table or a forced kernel may suit only the multiplier it came with.
-                convert(self.model, {**self._in_float, **arithmetics}, gradient=None, kernel=None)
+                options = {"gradient": None, "kernel": None}
+                apply_choices(unwrap(self.model), self._survey, choices, options)
 
         self._switches, self._imprint = {}, None
         uninterrupted(run)
