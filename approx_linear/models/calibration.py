@@ -71,13 +71,15 @@ def calibrate(
             raise ValueError(
                 "no batch reached a converted layer; pass at least one batch of inputs"
             )
-        spoilt = []
+        spoilt, found = [], {}
         for name, layer in named.items():
             if all(statistics.has_finite() for statistics in seen[layer]):
                 pairs = [_range(s, method, percentile, layer, i) for i, s in enumerate(seen[layer])]
-                layer.ranges = torch.stack(pairs)
+                found[layer] = torch.stack(pairs).tolist()  # See `Statistics` for why no tensor.
             elif not seen[layer][0].is_empty():
                 spoilt.append(name or type(layer).__name__)
+        for layer, ranges in found.items():
+            layer.ranges = ranges
         return [name for name in missed if is_approximate(named[name])], spoilt
 
     missed, spoilt = atomically(store, root)
@@ -114,6 +116,8 @@ def _watch(
         for statistics, operand in zip(statistics_of(layer), operands, strict=False):
             statistics.add(operand.values)
 
+    for known in products(model).values():  # Before any activation is in the heap.
+        statistics_of(known)
     with ExitStack() as stack:
 
         def watch(*layers: ApproxModule) -> None:

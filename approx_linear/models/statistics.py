@@ -14,6 +14,7 @@ from approx_linear.functional import operators
 # every magnitude in one pass, and are at most 1/128 of their values wide.
 _BINS = 1 << 16
 _FINITE = 0x7F80  # Bins of each sign below Inf and NaN.
+_USUAL_HITS = 1 << 12  # Room for so many is set aside: 16 octaves of each sign.
 _VALUES_AT_ONCE = 1 << 24
 _OCTAVES = 10  # How far below the largest value the search for the least error goes.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -21,29 +22,34 @@ _NOTHING, _NOTHING_FINITE = -2.0, -1.0
 
 
 class Statistics:
-    """The extremes of the finite values seen, and optionally their histogram."""
+    """The extremes of the finite values seen, and optionally their histogram.
+
+    It works in place: a small tensor that outlived a layer's call would split the hole that an
+    activation leaves in the heap, and so cost as much memory as that.
+    """
 
     def __init__(self, device: torch.device, histogram: bool) -> None:
-        self.reach = torch.full((2,), _NOTHING, dtype=torch.float32, device=device)
-        """How far the values go below and above zero; negative until there are finite ones."""
-        self._has_histogram = histogram
-        # Few of the bins are ever hit, so only those are kept, and not on the device.
-        self._bins = torch.zeros(0, dtype=torch.int32, device="cpu")
-        self._counts = torch.zeros(0, dtype=torch.int64, device="cpu")
+        self._has_histogram, room = histogram, _USUAL_HITS * histogram
+        with torch.inference_mode(False):
+            self.reach = torch.full((2,), _NOTHING, dtype=torch.float32, device=device)
+            """How far the values go below and above zero; negative until there are finite ones."""
+            # Few of the bins are ever hit, so only those are kept, and not on the device.
+            self._bins = torch.empty(room, dtype=torch.int32, device="cpu").resize_(0)
+            self._counts = torch.empty(room, dtype=torch.int64, device="cpu").resize_(0)
 
     def add(self, values: Tensor) -> None:
         if not values.numel():
             return
         values = values.detach().float()
         reach = operators.ranges(values, 0)[0].abs().where(values.isfinite().any(), _NOTHING_FINITE)
-        self.reach = torch.maximum(self.reach, reach.to(self.reach.device))
+        self.reach.clamp_(min=reach.to(self.reach.device))
         for part in values.reshape(-1).split(_VALUES_AT_ONCE) if self._has_histogram else ():
             bins = (part.view(torch.int32) >> 16) & (_BINS - 1)
             is_few = len(bins) < _BINS
             self._count(*(bins.unique(return_counts=True) if is_few else _hit(bins.bincount())))
 
     def merge(self, other: "Statistics") -> None:
-        self.reach = torch.maximum(self.reach, other.reach)
+        self.reach.clamp_(min=other.reach)
         self._count(other._bins, other._counts)
 
     def merge_ranks(self) -> None:
@@ -87,9 +93,10 @@ class Statistics:
         return self._counts.new_zeros(_BINS).index_put_((self._bins,), self._counts)
 
     def _count(self, bins: Tensor, counts: Tensor) -> None:
-        self._bins, places = torch.cat([self._bins, bins.cpu()]).unique(return_inverse=True)
+        bins, places = torch.cat([self._bins, bins.cpu()]).unique(return_inverse=True)
         counts = torch.cat([self._counts, counts.cpu()])
-        self._counts = counts.new_zeros(len(self._bins)).index_add_(0, places, counts)
+        self._bins.resize_(len(bins)).copy_(bins)
+        self._counts.resize_(len(bins)).zero_().index_add_(0, places, counts)
 
     def _finite_counts(self) -> Tensor:
         """[sign, magnitude]. Zeros are left out, since they have a code in every range."""
