@@ -132,3 +132,20 @@ def test_a_multiplier_and_an_adder_compile_together_for_a_gpu():
     image, kernels = compiled.ordered_kernels(m._circuit, lopsided(12)._circuit, 75)
     assert len(set(kernels)) == 3
     assert all(kernel.encode() in image for kernel in kernels)
+
+
+@pytest.mark.parametrize(("kind", "low", "high"), [("uint8_t", 0, 255), ("int16_t", -32768, 32767)])
+def test_a_circuit_that_saturates_is_refused(kind, low, high):
+    clamp = f"s < {low} ? {low} : s > {high} ? {high} : s"
+    with pytest.raises(ValueError, match="saturate:bits="):
+        al.load_adder(f"{kind} f({kind} a, {kind} b) {{ int s = (a & ~3) + b; return {clamp}; }}")
+
+
+def test_a_technology_keeps_its_spelling():
+    made = al.Accumulator("wrap", bits=8, power_mw=1, technology="Nangate 45")
+    layer = al.ApproxLinear(2, 2)
+    layer.load_state_dict(al.ApproxLinear(2, 2, multiplier="drum", accumulator=made).state_dict())
+    typed = al.Accumulator(" WRAP: Bits = 8, Technology = Nangate 45")
+    spelt = al.Arithmetic(str(layer.arithmetic)).accumulator
+    for each in (pickle.loads(pickle.dumps(made)), layer.accumulator, typed, spelt):
+        assert (each, each.technology) == (made, "Nangate 45")

@@ -90,7 +90,8 @@ class Accumulator:
                 f"the accumulator is {name!r:.80}; pass text such as 'saturate:bits=20', or what "
                 "approx_linear.load_adder returns"
             )
-        family, _, text = "".join(name.lower().split()).partition(":")
+        family, _, text = name.partition(":")
+        family = family.strip().lower()
         if family not in FAMILIES:
             raise ValueError(
                 f"there is no accumulator {family!r}; pass one of {', '.join(FAMILIES)}, or a C or "
@@ -246,8 +247,10 @@ class Accumulator:
 def parse_parameters(text: str, whole: str) -> dict[str, Any]:
     """The `key=value` items after an accumulator's colon."""
     stated: dict[str, Any] = {}
-    for item in filter(None, text.split(",")):
-        key, _, value = (part.strip() for part in item.partition("="))
+    for item in filter(str.strip, text.split(",")):
+        key, _, value = "".join(item.lower().split()).partition("=")
+        if key == "technology":  # A label keeps its case and its spaces.
+            value = item.partition("=")[2].strip()
         if not value:
             raise ValueError(
                 f"the accumulator {whole!r} holds {item!r}; write key=value, as in 'bits=20'"

@@ -68,6 +68,12 @@ def read_adder(
     else:
         assert raw.trial is not None
         a, b, out = raw.trial.x[:, None] % (1 << width), raw.trial.w % (1 << width), raw.trial[2]
+    if _saturates(width, a, b, out):
+        raise ValueError(
+            f"{found.name} saturates, but an adder circuit gives only the low bits of a sum that "
+            f"goes on above it; pass accumulator='saturate:bits={width}', or load it without its "
+            "clamp"
+        )
     output = _infer(found.name, width, signed, a, b, out)
 
     sums = output.sums(a, b, out)
@@ -106,3 +112,13 @@ def _infer(
             "bits= if the width is wrong"
         )
     return nearest
+
+
+def _saturates(bits: int, a: Integers, b: Integers, out: Integers) -> bool:
+    """Whether it is near to the clamped sum, unsigned or signed. One that wraps errs by a fifth."""
+    span = 1 << bits
+    for least in (0, -span // 2):
+        first, second, found = ((each - least) % span + least for each in (a, b, out))
+        if np.abs(found - (first + second).clip(least, least + span - 1)).mean() < span / 32:
+            return True
+    return False
