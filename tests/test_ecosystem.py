@@ -13,11 +13,13 @@ from layers import Network, assert_same, layers_of, noisy, ranges_of, repeatable
 from safetensors.torch import load_file, save_file
 from timm.utils import ModelEmaV2, ModelEmaV3
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.optim.swa_utils import AveragedModel
 
 import approx_linear as al
 import approx_linear.huggingface
+from approx_linear import distributed
 from approx_linear.models.sites import products
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:torch.distributed")
@@ -210,6 +212,26 @@ def test_a_distributed_checkpoint_loads_into_a_model_that_was_never_calibrated(t
     state = get_model_state_dict(fresh)
     dcp.load(state, checkpoint_id=tmp_path)
     set_model_state_dict(fresh, state)
+    assert_same(fresh(**batch).logits, model(**batch).logits)
+
+
+@pytest.mark.parametrize("build", [llama, mixtral])
+def test_a_matched_state_takes_any_checkpoint_through_wrappers(build, tmp_path):
+    (model, batch), (fresh, _) = build(), build()
+    al.recover(prepared(model, batch), [batch], progress=False)
+    al.convert(model, {"lm_head": None})
+    dcp.save({"model": get_model_state_dict(model), "step": {1: 2}}, checkpoint_id=tmp_path)
+
+    al.convert(fresh.eval(), "float_mitchell", accumulator="float:format=bf16")
+    layers = fresh.model.layers
+    layers[0] = torch.compile(checkpoint_wrapper(layers[0]))
+    layers[1] = checkpoint_wrapper(layers[1])
+    wrapped = torch.compile(fresh)
+    state = {"model": get_model_state_dict(wrapped), "step": {1: 0}}
+    distributed.match_checkpoint(state, tmp_path)
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert not any(distributed.set_model_state_dict(wrapped, state["model"]))
+    layers[0] = layers[0]._orig_mod
     assert_same(fresh(**batch).logits, model(**batch).logits)
 
 

@@ -8,13 +8,18 @@ import torch
 import torch.distributed.checkpoint as dcp
 from layers import Network, assert_same, calibrated, noisy, ranges_of, values
 from torch import distributed, nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import approx_linear as al
+import approx_linear.distributed
 
 STEPS = 3
 BATCHES = [k * values(50, 4, seed=k) for k in (1, 5, 3, 4, 2)]  # The ranks get three and two.
@@ -112,6 +117,18 @@ def shard(rank, mesh, folder, converts_first):
         assert_same(model(x), expected)
 
 
+def broadcast(rank, mesh):
+    saved, x = al.convert(blocks(), "mitchell"), batch(0, 0)
+    al.calibrate(saved.eval(), [x], progress=False)
+    al.recover(saved, [x], progress=False)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for model in (blocks(mesh), DistributedDataParallel(blocks())):
+        state = saved.state_dict() if rank == 0 else {}
+        approx_linear.distributed.set_model_state_dict(model, state, options=options)
+        with torch.no_grad():
+            assert_same(model.eval()(x), saved(x))
+
+
 def split(mesh):
     layer = parallelize_module(al.ApproxLinear(4, 4, multiplier="drum"), mesh, ColwiseParallel())
     with pytest.raises(NotImplementedError, match="tensor parallelism"):
@@ -134,6 +151,7 @@ if __name__ == "__main__":
     join(rank)
     for converts_first in (False, True):
         shard(rank, mesh, Path(sys.argv[1]) / str(converts_first), converts_first)
+    broadcast(rank, mesh)
     split(mesh)
     distributed.barrier()
     distributed.destroy_process_group()

@@ -34,6 +34,9 @@ from approx_linear.nn.parameter import ApproxParameterProduct
 
 Path: TypeAlias = tuple[str, ...]
 
+CHECKPOINTED = "_checkpoint_wrapped_module"
+"""The child of a `checkpoint_wrapper`."""
+
 _HEADER = f"{KEY_PREFIX}header"
 _SITES = f"{KEY_PREFIX}sites"
 _VERSION = 2
@@ -231,5 +234,9 @@ def _is_format_1(saved: _Saved) -> bool:
 
 
 def _paths(model: nn.Module) -> list[tuple[Path, nn.Module]]:
-    modules = model.named_modules(remove_duplicate=False)
-    return [(tuple(name.split(".")) if name else (), module) for name, module in modules]
+    """As the keys of a state_dict spell them, which leave out torch's `checkpoint_wrapper`."""
+    return [
+        (tuple(part for part in name.split(".") if part not in ("", CHECKPOINTED)), module)
+        for name, module in model.named_modules(remove_duplicate=False)
+        if CHECKPOINTED not in module._modules
+    ]
