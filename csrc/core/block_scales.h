@@ -167,14 +167,4 @@ AL_HOST_DEVICE float add_block(float total, float sum, float x_scale, float w_sc
   return fmaf(sum, rounded_product(x_scale, w_scale), total);
 }
 
-namespace cpu {
-void quantise_blocks(const BlockQuantiseProblem& problem);
-void add_blocks(const BlockAddProblem& problem);
-}  // namespace cpu
-
-namespace cuda {
-void quantise_blocks(const BlockQuantiseProblem& problem);
-void add_blocks(const BlockAddProblem& problem);
-}  // namespace cuda
-
 }  // namespace approx

@@ -1,6 +1,5 @@
 // Quantising by blocks, and adding the blocks' scaled sums.
-#include "core/block_scales.h"
-
+#include "cpu/kernels.h"
 #include "cpu/threads.h"
 
 // Without the instruction, fmaf is a call for each output.

@@ -1,6 +1,7 @@
 // The CPU kernels. They run on torch's threads.
 #pragma once
 
+#include "core/block_scales.h"
 #include "core/gradients.h"
 #include "core/problem.h"
 #include "core/tail.h"
@@ -22,6 +23,9 @@ void apply_tail(const TailProblem& problem, Isa isa);
 // The codes are unpadded, with their channels last. Sums are made tile by tile where they are used,
 // so no kernel needs scratch memory.
 void multiply(const Problem& problem, const Multiplier& multiplier, const Settings& settings);
+
+void quantise_blocks(const BlockQuantiseProblem& problem);
+void add_blocks(const BlockAddProblem& problem);
 
 void dequantise(const DequantiseProblem& problem, Isa isa);
 void mask(const MaskProblem& problem);

@@ -121,7 +121,7 @@ class Attention {
   __device__ __forceinline__ void run() {
     // A short row of keys is over in a few microseconds, so these latencies must overlap.
     for (int at = threadIdx.x * 128; at < grid_.layout.query_bytes(); at += kThreads * 128) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(reinterpret_cast<const char*>(queries_) + at));
+      prefetch(reinterpret_cast<const char*>(queries_) + at);
     }
     Cores::start(shared_address(shared_.barriers));
     const int tiles = list_tiles();

@@ -5,8 +5,10 @@
 // block. Three warpgroups fill those gaps for each other. One thread of a fourth fetches for them,
 // and two thread blocks share their rows by multicast, since the L2 cache could not feed each
 // alone.
+#include "cuda/bands.cuh"
 #include "cuda/block_gemm.h"
 #include "cuda/launch.cuh"
+#include "cuda/pairs.cuh"
 #include "cuda/tensor_cores.cuh"
 
 namespace approx::cuda {
@@ -27,60 +29,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared::Slot) % 1024 == 0, "the swizzle needs aligned slots");
 
-#define AL_SUMS_4(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
-#define AL_SUMS_16(kind, i) \
-  AL_SUMS_4(kind, i), AL_SUMS_4(kind, i + 4), AL_SUMS_4(kind, i + 8), AL_SUMS_4(kind, i + 12)
-#define AL_SUMS(kind) \
-  AL_SUMS_16(kind, 0), AL_SUMS_16(kind, 16), AL_SUMS_16(kind, 32), AL_SUMS_16(kind, 48)
-#define AL_REGISTERS                                                                      \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
-  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
-
-// One slice of 64 rows by 128 columns, in int8 or float16. Unless it `adds`, the sums start anew.
-[[maybe_unused]] __device__ __forceinline__ void multiply_slice(uint32_t (&d)[kSums], uint64_t x,
-                                                                uint64_t w, int adds) {
-  asm volatile(
-      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" AL_REGISTERS "}, %64, %65, adds;\n}"
-      : AL_SUMS("+r")
-      : "l"(x), "l"(w), "r"(adds));
-}
-
-[[maybe_unused]] __device__ __forceinline__ void multiply_slice(float (&d)[kSums], uint64_t x,
-                                                                uint64_t w, int adds) {
-  asm volatile(
-      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" AL_REGISTERS
-      "}, %64, %65, adds, 1, 1, 0, 0;\n}"
-      : AL_SUMS("+f")
-      : "l"(x), "l"(w), "r"(adds));
-}
-
-#undef AL_SUMS_4
-#undef AL_SUMS_16
-#undef AL_SUMS
-#undef AL_REGISTERS
-
-// The address in units of 16 bytes, 1,024 bytes between groups of 8 lines, and the 128-byte
-// swizzle.
-[[maybe_unused]] __device__ __forceinline__ uint64_t swizzled_at(uint32_t address) {
-  return uint64_t{64 | 1 << 30} << 32 | ((address >> 4 & 0x3fff) | 1 << 16);
-}
-
-struct Tile {
-  int group, row, column;  // in tiles
-
-  // Bands of 8 row tiles keep what a wave reads within the L2 cache.
-  __device__ explicit Tile(const BlockGemm& gemm) {
-    constexpr int kBand = 8;
-    const int rows = gemm.tiles(kX), pairs = gemm.tiles(kW) / 2;
-    const int index = blockIdx.x / 2 % (rows * pairs), band = index / (kBand * pairs) * kBand;
-    const int height = min(kBand, rows - band), within = index - band * pairs;
-    group = blockIdx.x / 2 / (rows * pairs);
-    row = band + within % height;
-    column = within / height * 2 + blockIdx.x % 2;
+// The two thread blocks of a pair take neighbouring columns.
+struct Tile : BandedTile<8> {
+  __device__ explicit Tile(const BlockGemm& gemm)
+      : BandedTile(blockIdx.x / 2, gemm.tiles(kX), gemm.tiles(kW) / 2) {
+    column = 2 * column + blockIdx.x % 2;
   }
 };
 
@@ -202,7 +155,7 @@ __device__ __forceinline__ void multiply(const BlockGemm& gemm, Shared& shared) 
       }
       const uint32_t from = shared_address(&shared.slots[stage]) + 32 * slice;
       Wgmma::begin();
-      multiply_slice(sums, swizzled_at(from + own_rows), swizzled_at(from + kRowBytes), done);
+      wgmma(sums, swizzled_at(from + own_rows), swizzled_at(from + kRowBytes), done);
       Wgmma::end();
       if (finished >= 0 && lane < 2)
         Barrier{shared_address(&shared.empty[finished])}.arrive_in(lane);
@@ -218,21 +171,12 @@ __device__ __forceinline__ void multiply(const BlockGemm& gemm, Shared& shared) 
   store<BFloat16>(gemm, totals);
 }
 
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-#define AL_IN_PAIRS __cluster_dims__(2, 1, 1)
-#else
-#define AL_IN_PAIRS
-#endif
-
 template <class Sum, bool kIsAffine>
 __global__ AL_IN_PAIRS __launch_bounds__(kThreads + kGroupThreads, 1) void block_gemm_kernel(
     const __grid_constant__ BlockGemm gemm) {
   if constexpr (kHasWgmma) {
     extern __shared__ __align__(1024) char swizzled[];
     auto& shared = *reinterpret_cast<Shared*>(swizzled);
-    const auto sync_pair = [] {
-      asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-    };
     if (threadIdx.x < kStages) {
       Barrier{shared_address(&shared.full[threadIdx.x])}.start(1);
       Barrier{shared_address(&shared.empty[threadIdx.x])}.start(2 * kThreads / kWarp);
@@ -255,8 +199,6 @@ __global__ AL_IN_PAIRS __launch_bounds__(kThreads + kGroupThreads, 1) void block
     __trap();
   }
 }
-
-#undef AL_IN_PAIRS
 
 }  // namespace
 

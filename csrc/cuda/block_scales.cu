@@ -1,5 +1,5 @@
 // Quantising by blocks, and adding the blocks' scaled sums.
-#include "core/block_scales.h"
+#include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/teams.cuh"
 

@@ -16,6 +16,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Starts 128 bytes on their way to the L2 cache.
+__device__ __forceinline__ void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Only a copy of 16 bytes can bypass the L1 cache.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from) {

@@ -3,9 +3,11 @@
 // Its cost is in proportion to the terms, and its elements may be int8 or bfloat16. A launch covers
 // one round of the expanded K. Rounds hand their sums on through memory in the order of the
 // threads' own registers, which needs no atomics and is the same from run to run.
+#include "cuda/bands.cuh"
 #include "cuda/dense.cuh"
 #include "cuda/fragments.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/pairs.cuh"
 #include "cuda/tensor_cores.cuh"
 
 namespace approx::cuda {
@@ -21,18 +23,12 @@ struct DenseGrid {
 template <class Sum>
 using Accumulator = std::conditional_t<SumTraits<Sum>::kIsFloat, float, uint32_t>;
 
-struct Place {
-  int group, row, column;
-
-  // Bands of 8 row tiles keep what a wave reads within the L2 cache.
-  __device__ Place(const DenseGrid& grid, int index, int size) {
-    constexpr int kBand = 8;
-    const int tiles = grid.row_tiles * grid.column_tiles, tile = index % tiles;
-    const int band = tile / (kBand * grid.column_tiles) * kBand;
-    const int height = min(kBand, grid.row_tiles - band), within = tile - band * grid.column_tiles;
-    group = index / tiles;
-    row = (band + within % height) * size;
-    column = within / height * size;
+// In lines.
+struct Place : BandedTile<8> {
+  __device__ Place(const DenseGrid& grid, int index, int size)
+      : BandedTile(index, grid.row_tiles, grid.column_tiles) {
+    row *= size;
+    column *= size;
   }
 };
 
@@ -83,18 +79,8 @@ struct Resident {
   uint64_t full[kStages], empty[kStages];
 };
 
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-
 __device__ __forceinline__ void sync_multipliers() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-}
-
-// The address in units of 16 bytes, 1,024 bytes between groups of 8 lines, and the 128-byte
-// swizzle.
-__device__ __forceinline__ uint64_t descriptor_of(uint32_t address) {
-  return (address >> 4 & 0x3fff) | 1 << 16 | uint64_t{64} << 32 | uint64_t{1} << 62;
 }
 
 template <class Sum>
@@ -152,9 +138,7 @@ __device__ __forceinline__ void multiply_tiles(const Stage& stage, const DenseGr
       const char* kept = static_cast<const char*>(round.partial) +
                          (int64_t{2} * tile + rank) * kDenseLines * kDenseTile * sizeof(Sum);
 #pragma unroll
-      for (int i = 0; i < sizeof(Sum); ++i) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(kept + (i * kThreads + thread) * 128));
-      }
+      for (int i = 0; i < sizeof(Sum); ++i) prefetch(kept + (i * kThreads + thread) * 128);
     }
 
     Accumulator<Sum> sums[kDenseTile / 2] = {};
@@ -164,7 +148,7 @@ __device__ __forceinline__ void multiply_tiles(const Stage& stage, const DenseGr
     for (int step = 0; step < round.steps; ++step, ++count) {
       const uint32_t slot = count % R::kStages, from = slots + slot * R::kStageBytes;
       Barrier{shared_address(&shared.full[slot])}.await(count / R::kStages % 2);
-      const uint64_t x = descriptor_of(from + own_rows), w = descriptor_of(from + kSlabBytes);
+      const uint64_t x = swizzled_at(from + own_rows), w = swizzled_at(from + kSlabBytes);
       Wgmma::begin();
 #pragma unroll
       for (int k = 0; k < kDenseStepBytes / 16; k += 2) wgmma(sums, x + k, w + k);
@@ -190,12 +174,6 @@ __device__ __forceinline__ void multiply_tiles(const Stage& stage, const DenseGr
   }
 }
 
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-#define AL_IN_PAIRS __cluster_dims__(2, 1, 1)
-#else
-#define AL_IN_PAIRS
-#endif
-
 template <class Sum>
 __global__ AL_IN_PAIRS __launch_bounds__(kThreads + kGroupThreads, 1) void dense_wgmma_kernel(
     const __grid_constant__ Stage stage, const __grid_constant__ DenseGrid grid,
@@ -208,24 +186,22 @@ __global__ AL_IN_PAIRS __launch_bounds__(kThreads + kGroupThreads, 1) void dense
       Barrier{shared_address(&shared.empty[threadIdx.x])}.start(2 * kThreads / kWarp);
       fence_async_proxy();
     }
-    sync_cluster();
+    sync_pair();
     // Neither block may exit while the other can still reach its barriers.
     if (threadIdx.x >= kThreads) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
       if (threadIdx.x == kThreads) fetch_tiles(stage, grid, shared);
       __syncwarp();
-      sync_cluster();
+      sync_pair();
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
       multiply_tiles(stage, grid, to, shared);
-      sync_cluster();
+      sync_pair();
     }
   } else {
     __trap();
   }
 }
-
-#undef AL_IN_PAIRS
 
 // Ampere and later. A block covers 128 x 128 outputs, and each of its warps 32 x 64. Three stages
 // fit the cards that have 100 KiB.

@@ -4,6 +4,7 @@
 // address. It looks their terms up in shared memory, straight into the tensor cores' fragments.
 // The columns were expanded beforehand, so the planner gives that role to the smaller operand.
 // Two or three blocks share a multiprocessor, and one multiplies while another stores.
+#include "cuda/bands.cuh"
 #include "cuda/fragments.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/store.cuh"
@@ -55,15 +56,11 @@ __device__ __forceinline__ int row_in_tile(int r) {
 struct Place {
   int group, row, column_tile;
 
-  // Bands of 16 row tiles keep what a wave reads within the L2 cache.
   __device__ Place(const FactoredGrid& grid) {
-    constexpr int kBand = 16;
-    const int tiles = grid.row_tiles * grid.column_tiles, tile = blockIdx.x % tiles;
-    const int band = tile / (kBand * grid.column_tiles) * kBand;
-    const int height = min(kBand, grid.row_tiles - band), within = tile - band * grid.column_tiles;
-    group = blockIdx.x / tiles;
-    row = (band + within % height) * kFactoredRows;
-    column_tile = within / height;
+    const BandedTile<16> tile(blockIdx.x, grid.row_tiles, grid.column_tiles);
+    group = tile.group;
+    row = tile.row * kFactoredRows;
+    column_tile = tile.column;
   }
 };
 

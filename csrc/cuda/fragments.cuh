@@ -5,6 +5,7 @@
 // then stores whole vectors, and a quad of lanes whole sectors, with no pass through shared memory.
 #pragma once
 
+#include "cuda/copies.cuh"
 #include "cuda/stage.h"
 #include "cuda/tail.cuh"
 
@@ -158,8 +159,7 @@ __device__ __forceinline__ void prefetch_residual(const Stage& stage, const Dest
   const int size = size_of(to.tail.dtype), bytes = min(columns, stage.columns - column) * size;
   const char* first = static_cast<const char*>(to.tail.residual) +
                       (stage.epilogue.rows.index(group, row) + column) * size;
-  for (int at = 0; at < bytes; at += 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+  for (int at = 0; at < bytes; at += 128) prefetch(first + at);
 }
 
 }  // namespace approx::cuda

@@ -72,6 +72,26 @@ __device__ __forceinline__ void wgmma(uint32_t (&d)[64], const uint32_t* a, uint
                : AL_ROWS, "l"(columns));
 }
 
+// 64 rows by 128 columns, both in shared memory, and floats in float16. Unless it `adds`, the sums
+// start anew.
+__device__ __forceinline__ void wgmma(uint32_t (&d)[64], uint64_t rows, uint64_t columns,
+                                      int adds) {
+  asm volatile(
+      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" AL_FIRST_64 "}, %64, %65, adds;\n}"
+      : AL_SUMS_32("+r", 0), AL_SUMS_32("+r", 32)
+      : "l"(rows), "l"(columns), "r"(adds));
+}
+
+__device__ __forceinline__ void wgmma(float (&d)[64], uint64_t rows, uint64_t columns, int adds) {
+  asm volatile(
+      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" AL_FIRST_64
+      "}, %64, %65, adds, 1, 1, 0, 0;\n}"
+      : AL_SUMS_32("+f", 0), AL_SUMS_32("+f", 32)
+      : "l"(rows), "l"(columns), "r"(adds));
+}
+
 // 64 rows by 256 columns, both in shared memory.
 __device__ __forceinline__ void wgmma(uint32_t (&d)[128], uint64_t rows, uint64_t columns) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {" AL_FIRST_128

@@ -2,6 +2,7 @@
 // the current device and returns without waiting.
 #pragma once
 
+#include "core/block_scales.h"
 #include "core/device.h"
 #include "core/gradients.h"
 #include "core/problem.h"
@@ -30,6 +31,9 @@ void multiply(const Problem& problem, const Shape& shape, const Multiplier& mult
 void expand_weights(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
                     void* out);
 void apply_tail(const TailProblem& problem);
+
+void quantise_blocks(const BlockQuantiseProblem& problem);
+void add_blocks(const BlockAddProblem& problem);
 
 void dequantise(const DequantiseProblem& problem);
 void mask(const MaskProblem& problem);

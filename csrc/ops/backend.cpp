@@ -147,6 +147,36 @@ void Backend::expand_weights([[maybe_unused]] const Problem& problem,
   }
 }
 
+void Backend::quantise_blocks(const BlockQuantiseProblem& problem) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::quantise_blocks(problem);
+  }
+  cpu::quantise_blocks(problem);
+}
+
+void Backend::add_blocks(const BlockAddProblem& problem) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) return cuda::add_blocks(problem);
+  }
+  cpu::add_blocks(problem);
+}
+
+void Backend::expand_blocks([[maybe_unused]] const cuda::BlockGemm& gemm, [[maybe_unused]] int side,
+                            [[maybe_unused]] const Multiplier& multiplier) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) cuda::expand_blocks(gemm, side, multiplier);
+  }
+}
+
+void Backend::multiply_blocks([[maybe_unused]] const cuda::BlockGemm& gemm,
+                              [[maybe_unused]] const Multiplier& multiplier) const {
+  if constexpr (kWithCuda) {
+    if (device_.is_cuda) {
+      gemm.is_panel ? cuda::look_up_blocks(gemm, multiplier) : cuda::multiply_blocks(gemm);
+    }
+  }
+}
+
 void Backend::dequantise(const DequantiseProblem& problem) const {
   if constexpr (kWithCuda) {
     if (device_.is_cuda) return cuda::dequantise(problem);

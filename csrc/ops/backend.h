@@ -7,6 +7,7 @@
 #include "core/problem.h"
 #include "core/tail.h"
 #include "cuda/attention.h"
+#include "cuda/block_gemm.h"
 #include "ops/tensors.h"
 #include "plan/plan.h"
 
@@ -32,6 +33,10 @@ class Backend {
   void apply_tail(const TailProblem& problem) const;
   void expand_weights(const Problem& problem, const Shape& shape, const Multiplier& multiplier,
                       void* out) const;
+  void quantise_blocks(const BlockQuantiseProblem& problem) const;
+  void add_blocks(const BlockAddProblem& problem) const;
+  void expand_blocks(const cuda::BlockGemm& gemm, int side, const Multiplier& multiplier) const;
+  void multiply_blocks(const cuda::BlockGemm& gemm, const Multiplier& multiplier) const;
   void dequantise(const DequantiseProblem& problem) const;
   void mask(const MaskProblem& problem) const;
   void stack_terms(const StackProblem& problem) const;

@@ -4,7 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "cuda/block_gemm.h"
 #include "ops/backend.h"
 #include "ops/operands.h"
 
@@ -13,12 +12,6 @@ namespace {
 
 using cuda::BlockGemm;
 using Kind = Element::Kind;
-
-#ifdef APPROX_LINEAR_WITH_CUDA
-constexpr bool kWithCuda = true;
-#else
-constexpr bool kWithCuda = false;
-#endif
 
 Element element_of(const std::string& name) {
   if (name == "e4m3") return narrow_float(4, 3, 448);
@@ -89,9 +82,9 @@ cuda::BlockOperand operand_of(const Tensor& codes, const Tensor& scale,
 }
 
 // Runs a GEMM in parts, of which either operand takes up to half of the scratch memory.
-void run_in_parts(const BlockGemm& whole, [[maybe_unused]] const Multiplier& multiplier,
-                  const Device& device, const Tensor& like) {
-  const int64_t room = device.scratch_bytes / 2 / whole.line_bytes();
+void run_in_parts(const BlockGemm& whole, const Multiplier& multiplier, const Backend& backend,
+                  const Tensor& like) {
+  const int64_t room = backend.device().scratch_bytes / 2 / whole.line_bytes();
   int64_t lines[2];
   for (const int side : {kX, kW}) {
     const int64_t unit = int64_t{whole.tile_lines(side)} * whole.tiles_at_once(side);
@@ -117,7 +110,7 @@ void run_in_parts(const BlockGemm& whole, [[maybe_unused]] const Multiplier& mul
     own.params = own.expanded + count * whole.steps() * cuda::kBlockStepBytes;
     own.boosts =
         reinterpret_cast<float*>(own.params + count * whole.blocks() * whole.param_bytes());
-    if constexpr (kWithCuda) cuda::expand_blocks(part, side, multiplier);
+    backend.expand_blocks(part, side, multiplier);
     return line;
   };
   const int64_t rows = whole.operands[kX].lines, columns = whole.operands[kW].lines;
@@ -129,9 +122,7 @@ void run_in_parts(const BlockGemm& whole, [[maybe_unused]] const Multiplier& mul
       for (int64_t row = 0; row < rows; row += lines[kX]) {
         const int64_t first = expand(kX, group, row) * columns + column;
         part.out = static_cast<char*>(whole.out) + first * size_of(whole.dtype);
-        if constexpr (kWithCuda) {
-          whole.is_panel ? cuda::look_up_blocks(part, multiplier) : cuda::multiply_blocks(part);
-        }
+        backend.multiply_blocks(part, multiplier);
       }
     }
   }
@@ -176,11 +167,7 @@ std::vector<Tensor> quantize_blocks(const Tensor& values, const Tensor& scale,
       .codes = out[0].mutable_data_ptr(),
       .scales = static_cast<float*>(out[1].mutable_data_ptr()),
       .zero_points = is_asymmetric ? static_cast<int32_t*>(out[2].mutable_data_ptr()) : nullptr};
-  if (!values.is_cuda()) {
-    cpu::quantise_blocks(problem);
-  } else if constexpr (kWithCuda) {
-    cuda::quantise_blocks(problem);
-  }
+  backend.quantise_blocks(problem);
   return out;
 }
 
@@ -205,11 +192,7 @@ void add_blocks(const Tensor& total, const Tensor& sums, const Tensor& x_scale,
       .groups = groups,
       .rows = rows,
       .columns = columns};
-  if (!total.is_cuda()) {
-    cpu::add_blocks(problem);
-  } else if constexpr (kWithCuda) {
-    cuda::add_blocks(problem);
-  }
+  backend.add_blocks(problem);
 }
 
 std::vector<std::string> block_linear_kernels(const Spec& spec, const std::string& x_element,
@@ -275,7 +258,7 @@ Tensor block_linear(const Tensor& x, const Tensor& x_scale, const OptionalTensor
       .bias = bias ? data_of<float>(*bias, "the bias", sizes[0] * sizes[2], x) : nullptr,
       .out = out.mutable_data_ptr(),
       .dtype = quantisable_dtype(out)};
-  run_in_parts(gemm, multiplier, backend.device(), x);
+  run_in_parts(gemm, multiplier, backend, x);
   return out;
 }
 
