@@ -127,6 +127,7 @@ class Cuda:
         return [
             *COMMON_FLAGS,
             *DEVICE_FLAGS,
+            "--diag-suppress=177",  # What only one architecture uses is unused on the others.
             "-DAPPROX_LINEAR_WITH_CUDA",
             *(f"-ccbin={compiler}" for compiler in words("CXX")[-1:]),
             *(f"-Xcompiler={flag}" for flag in HOST_FLAGS),

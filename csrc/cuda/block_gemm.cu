@@ -37,7 +37,7 @@ struct Tile : BandedTile<8> {
   }
 };
 
-[[maybe_unused]] __device__ __forceinline__ void fetch(const BlockGemm& gemm, Shared& shared) {
+__device__ __forceinline__ void fetch(const BlockGemm& gemm, Shared& shared) {
   const Tile tile(gemm);
   const int steps = gemm.steps(), blocks = gemm.blocks(), slices = gemm.slices();
   const int x_bytes = kBlockRows * gemm.param_bytes(), w_bytes = kBlockColumns * gemm.param_bytes();
@@ -66,10 +66,10 @@ struct Tile : BandedTile<8> {
 }
 
 // A thread's sums are those of two rows, 8 apart, and of two adjacent columns in every eight.
-[[maybe_unused]] __device__ __forceinline__ int first_row() {
+__device__ __forceinline__ int first_row() {
   return threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4;
 }
-[[maybe_unused]] __device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
+__device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
 // Adds the sums of the slot's block number `index` to the totals.
 template <bool kIsAffine, class Sum>

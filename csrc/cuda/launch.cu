@@ -61,6 +61,11 @@ int current_device() {
 Device describe(int device) {
   const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
+  if (capability < 75) {
+    throw std::runtime_error("this GPU has compute capability " + std::to_string(capability / 10) +
+                             "." + std::to_string(capability % 10) +
+                             ", and the kernels need 7.5 (Turing) or newer; use the CPU");
+  }
   return {.is_cuda = true,
           .processors = attribute(cudaDevAttrMultiProcessorCount, device),
           .capability = capability,

@@ -20,14 +20,10 @@ struct Extremes {
 };
 
 __device__ uint32_t warp_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kAllLanes, value);
-#else
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
-#endif
 }
 
 // By a whole block, which has just read the row and so finds it in the cache.
