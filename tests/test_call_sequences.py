@@ -3,13 +3,12 @@
 import copy
 import io
 import random
-import signal
-import sys
 from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
 import torch
+from interrupts import interrupted
 from layers import noisy, repeatable, values  # noqa: F401
 from torch import nn
 
@@ -19,29 +18,6 @@ from approx_linear import reference
 X = values(6, 8)
 LAYERS = ("0", "2")
 MULTIPLIERS = (noisy(True), noisy(False), "drum:k=3", None)
-
-
-def interrupted(call, line):
-    """Whether Ctrl-C, at that line of the package, came before the call had ended."""
-    left = [line]
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(al.__path__[0]):
-            return None
-        left[0] -= event == "line"
-        if left[0] == 0 and event == "line":
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
 
 
 def blank():

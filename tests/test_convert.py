@@ -3,14 +3,13 @@
 import copy
 import itertools
 import pickle
-import signal
-import sys
 import warnings
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from interrupts import interrupted
 from release import DATA
 from safetensors.torch import load_file
 from torch import nn
@@ -217,28 +216,6 @@ def test_torchs_own_parents_never_skip_a_layer(place, path, padded):
     for each in (model, copy.deepcopy(model)):
         found, wanted = (m(tokens(), src_key_padding_mask=mask)[:, :3] for m in (each, expected))
         torch.testing.assert_close(found, wanted)
-
-
-def interrupted(call, at):
-    """Whether Ctrl-C at the package's line number `at` came before `call` had ended."""
-    lines = itertools.count(1)
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(al.__path__[0]):
-            return None
-        if event == "line" and next(lines) == at:
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
-    tracer = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(tracer)
-    return False
 
 
 @pytest.mark.parametrize("step", ["convert", "calibrate"])

@@ -95,7 +95,7 @@ def test_layers_equal_the_reference(m, case, device):
     layer.freeze()
     expected = expected_of(layer, x)
     with torch.no_grad():
-        layer.weight.neg_()
+        layer.weight.data.neg_()  # Which the frozen codes do not follow.
         assert_same((layer(x), layer(x)), (expected, expected))
 
 
