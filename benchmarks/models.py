@@ -14,13 +14,13 @@ import torch
 from comparison import Bench
 from language import attention, decoding, memory, prefill
 from report import Table, print_machine, print_targets
-from vision import difference, mobilenet, resnet50, small, training, vit
+from vision import difference, mobilenet, replayed, resnet50, small, training, vit
 
 # Those that wait for the host come first: once the profiler has run, every launch is slower.
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(small, training, decoding, difference),
+        *(small, training, decoding, replayed, difference),
         *(resnet50, mobilenet, vit, attention, prefill, memory),
     )
 }

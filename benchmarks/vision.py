@@ -93,7 +93,8 @@ def _stepper(model: nn.Module, images: Tensor) -> Call:
     return step
 
 
-def training(bench: Bench) -> list[Target]:
+def _cifar_steps(bench: Bench) -> tuple[Call, Call]:
+    """Ours, and the one in float32."""
     batch, size = (2, 16) if bench.is_toy else (128, 32)
     with bench.device:
         model = _resnet(bench, [2, 2, 2, 2], classes=10)
@@ -102,8 +103,18 @@ def training(bench: Bench) -> list[Target]:
     ours = _converted(bench, model, images)
     step = _stepper(ours, images)
     check_layers(ours, step)
-    ratio = bench.times("ResNet-18 step, ms", step, _stepper(model, images), 300)
+    return step, _stepper(model, images)
+
+
+def training(bench: Bench) -> list[Target]:
+    ratio = bench.times("ResNet-18 step, ms", *_cifar_steps(bench), 300)
     return [Target("CIFAR ResNet-18, a training step", ratio, "times float32", 1.25, at_most=True)]
+
+
+def replayed(bench: Bench) -> list[Target]:
+    """The same step without the host."""
+    bench.times("ResNet-18 graph, ms", *map(bench.graphed, _cifar_steps(bench)))
+    return []
 
 
 def difference(bench: Bench) -> list[Target]:
