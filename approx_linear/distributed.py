@@ -10,7 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import FileSystemReader, StorageReader, state_dict
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.storage import StorageReader
 from torch.nn.parallel import DistributedDataParallel
 
 from approx_linear.models.checkpoints import CHECKPOINTED

@@ -235,6 +235,16 @@ def test_a_matched_state_takes_any_checkpoint_through_wrappers(build, tmp_path):
     assert_same(fresh(**batch).logits, model(**batch).logits)
 
 
+@pytest.mark.parametrize("wraps_root", [False, True])
+def test_sites_and_floats_load_through_a_checkpoint_wrapper(wraps_root):
+    (model, batch), (fresh, _) = llama(), llama()
+    al.convert(prepared(model, batch), {"*.up_proj": None})
+    fresh.model.layers[0] = checkpoint_wrapper(fresh.model.layers[0])
+    fresh = al.convert(checkpoint_wrapper(fresh) if wraps_root else fresh, "mitchell").eval()
+    fresh.load_state_dict(model.state_dict())
+    assert_same(fresh(**batch).logits, model(**batch).logits)
+
+
 def test_products_that_were_in_float_become_exact_however_the_model_was_built():
     def build():
         return nn.ModuleList(

@@ -236,10 +236,8 @@ def _adder(
     gates: rtl.Rtl | None = None,
 ) -> Adder:
     adder = object.__new__(Adder)
-    vars(adder).update(
-        name=name, bits=circuit.bits[0], _output=output, _circuit=circuit, _text=text or name
-    )
-    vars(adder)["_rtl"] = gates
+    vars(adder).update(name=name, bits=circuit.bits[0], _text=text or name)
+    vars(adder).update(_output=output, _circuit=circuit, _rtl=gates)
     adder._build("adder", parameters)
     return adder
 

@@ -152,9 +152,7 @@ def _restore_floats(model: nn.Module, state: dict[str, Any], prefix: str, *rest:
         unpack(state, prefix)
     except ValueError as error:
         rest[-1].append(str(error))
-    keys = {
-        tuple(key.removeprefix(prefix).split(".")): key for key in state if key.startswith(prefix)
-    }
+    keys = {_path(key.removeprefix(prefix)): key for key in state if key.startswith(prefix)}
     saved = _Saved(
         {key[:-1]: state[name] for key, name in keys.items() if key[-1] == _HEADER},
         {key[:-1]: state[name] for key, name in keys.items() if key[-1] == _SITES},
@@ -234,9 +232,10 @@ def _is_format_1(saved: _Saved) -> bool:
 
 
 def _paths(model: nn.Module) -> list[tuple[Path, nn.Module]]:
-    """As the keys of a state_dict spell them, which leave out torch's `checkpoint_wrapper`."""
-    return [
-        (tuple(part for part in name.split(".") if part not in ("", CHECKPOINTED)), module)
-        for name, module in model.named_modules(remove_duplicate=False)
-        if CHECKPOINTED not in module._modules
-    ]
+    modules = model.named_modules(remove_duplicate=False)
+    return [(_path(name), m) for name, m in modules if CHECKPOINTED not in m._modules]
+
+
+def _path(name: str) -> Path:
+    """Without torch's `checkpoint_wrapper`, which a key names only once its own hook has run."""
+    return tuple(part for part in name.split(".") if part not in ("", CHECKPOINTED))

@@ -76,7 +76,10 @@ def read(state: Mapping[str, Tensor]) -> tuple[dict[str, Any], Tensor | None, Ad
         adjustment = Adjustment("swapped" in steps, **tensors)
         return options, _read_ranges(fields, state), adjustment
     except KeyError as error:
-        raise ValueError(f"the layer lacks {error}; save it again, with every key") from None
+        raise ValueError(
+            f"the layer lacks {error}; save it again, with every key, or before dcp.load call "
+            "approx_linear.distributed.match_checkpoint"
+        ) from None
 
 
 def _read_ranges(fields: Mapping[str, Any], state: Mapping[str, Tensor]) -> Tensor | None:
