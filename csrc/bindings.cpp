@@ -15,18 +15,24 @@
 #include "ops/block_scales.h"
 #include "ops/ops.h"
 #include "ops/run.h"
+#include "ops/training.h"
 #include "plan/bindings.h"
 
 #ifndef APPROX_LINEAR_ARCHITECTURES
 #define APPROX_LINEAR_ARCHITECTURES ""
 #endif
 
-// ops/ops.h and ops/block_scales.h describe the arguments.
+// ops/ops.h, ops/training.h and ops/block_scales.h describe the arguments.
 STABLE_TORCH_LIBRARY(approx_linear, library) {
+  const std::string datapath =
+      "Tensor data, str spec, int kernel, str accumulator, Tensor? adder, ScalarType dtype";
   const std::string after_x =
       "str x_format, Tensor w, Tensor? w_scale, Tensor? w_zero_point, str w_format, "
-      "Tensor? bias, Tensor data, str spec, int kernel, str accumulator, Tensor? adder, "
-      "ScalarType dtype";
+      "Tensor? bias, " +
+      datapath;
+  const std::string both =
+      "Tensor x, Tensor x_scale, Tensor? x_zero_point, Tensor w, Tensor w_scale, "
+      "Tensor? w_zero_point, str x_format, str w_format";
   const std::string contraction = "Tensor x, Tensor? x_scale, Tensor? x_zero_point, " + after_x;
   const std::string window =
       "int[] stride, int[] dilation, int[] padding_before, int[] padding_after, int groups, "
@@ -49,9 +55,7 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
       "Tensor qk_data, str qk_spec, Tensor pv_data, str pv_spec, ScalarType dtype) -> Tensor");
   define("ranges(Tensor values, int dims) -> Tensor");
   define("scales(Tensor values, int dims, str format, bool asymmetric) -> Tensor[]");
-  define(
-      "follow_range(Tensor(a!) stored, int row, Tensor values, float momentum, str format, "
-      "bool asymmetric) -> Tensor[]");
+  define("follow_range(Tensor(a!) stored, int row, Tensor values, float momentum) -> ()");
   define("quantize(" + operand + ") -> Tensor");
   define("dequantize(Tensor(a!) out, " + operand + ", Tensor? map) -> ()");
   define("mask_clipped(Tensor(a!) grad, " + operand + ") -> ()");
@@ -60,6 +64,13 @@ STABLE_TORCH_LIBRARY(approx_linear, library) {
   define(
       "lookup_gradient(Tensor grad, Tensor p, Tensor q, Tensor q_scale, Tensor? q_zero_point, "
       "Tensor table) -> Tensor");
+  define(
+      "fit_and_multiply(Tensor x, Tensor w, Tensor? bias, Tensor(a!)? ranges, float momentum, "
+      "str x_format, bool x_asymmetric, bool x_per_row, "
+      "str w_format, bool w_asymmetric, bool w_per_row, " +
+      datapath + ", " + window + ") -> Tensor[]");
+  define("dequantize_both(" + both + ", ScalarType dtype) -> Tensor[]");
+  define("mask_both(" + both + ", Tensor(a!)? x_grad, Tensor(b!) w_grad) -> ()");
   define(
       "quantize_blocks(Tensor values, Tensor scale, Tensor? zero_point, str element, int block, "
       "str rule, bool asymmetric) -> Tensor[]");
@@ -87,6 +98,9 @@ STABLE_TORCH_LIBRARY_IMPL(approx_linear, CompositeExplicitAutograd, library) {
   library.impl("stack_terms", TORCH_BOX(&approx::ops::stack_terms));
   library.impl("unstack_terms", TORCH_BOX(&approx::ops::unstack_terms));
   library.impl("lookup_gradient", TORCH_BOX(&approx::ops::lookup_gradient));
+  library.impl("fit_and_multiply", TORCH_BOX(&approx::ops::fit_and_multiply));
+  library.impl("dequantize_both", TORCH_BOX(&approx::ops::dequantize_both));
+  library.impl("mask_both", TORCH_BOX(&approx::ops::mask_both));
   library.impl("quantize_blocks", TORCH_BOX(&approx::ops::quantize_blocks));
   library.impl("add_blocks", TORCH_BOX(&approx::ops::add_blocks));
   library.impl("block_linear", TORCH_BOX(&approx::ops::block_linear));

@@ -155,7 +155,8 @@ def test_a_multiplier_in_torchs_place_is_refused(cls, before, mistaken, m):
 
 
 def test_each_mode_runs_few_operators(layer, x):
-    assert operators_of(lambda: layer(x)) == ["follow_range", "scales", "linear"]
+    training = ["ranges", "unbind", "follow_range", "scales", "scales", "linear"]
+    assert operators_of(lambda: layer(x)) == training  # A dispatch mode sees no shortcut.
     layer.freeze()
     assert operators_of(lambda: layer(x)) == ["linear"]
 

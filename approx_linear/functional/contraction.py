@@ -1,4 +1,4 @@
-"""The one path from real operands to a native operator, and back for their gradients.
+"""The general path from real operands to a native operator, and back for their gradients.
 
 linear.py, conv.py and matmul.py only arrange their arguments as a `Contraction`. A function then
 hands it to `contract`, and so does a layer, with the scales and codes that it has stored.
@@ -220,16 +220,18 @@ class ContractionFunction(torch.autograd.Function):
         m = settings.arithmetic.effective_multiplier
         check_first_order(m)
         needs_x, needs_w, needs_bias = (*ctx.needs_input_grad, False)[:3]
-        grad_x = grad_w = grad_bias = None
+        grad_x = grad_w = None
         if needs_x or needs_w:
             x, w = _assemble(settings, ctx.saved_tensors, None)
             needs = (needs_x, needs_w)
             grad_x, grad_w = gradients.backward(grad, x, w, window, m, settings.gradient, needs)
-        if needs_bias and window is not None:
-            grad_bias = grad.sum((0, *range(2, grad.dim())))
-        elif needs_bias:
-            grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
-        return grad_x, grad_w, grad_bias, *[None] * 8
+        return grad_x, grad_w, bias_gradient(grad, window) if needs_bias else None, *[None] * 8
+
+
+def bias_gradient(grad: Tensor, window: AnyWindow | None) -> Tensor:
+    if window is not None:
+        return grad.sum((0, *range(2, grad.dim())))
+    return grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
 
 
 # `apply` without its Python wrapper, which serves only the transforms that `is_recorded` refuses.

@@ -1,6 +1,7 @@
 """One wrapper for each native operator. csrc/ops/ops.h describes what they compute.
 
-An operator's schema has no structs, so operands and windows are taken apart here and nowhere else.
+An operator's schema has no structs, so operands and windows are taken apart here. Only training.py
+calls operators of its own.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -53,7 +54,7 @@ class Bound(NamedTuple):
         try:
             out: Tensor = _direct(operator)(x, *operands, bias, *multiplier, dtype, *window or ())
         except RuntimeError as error:
-            _raise_if_out_of_memory(error)
+            raise_if_out_of_memory(error)
             raise
         return out
 
@@ -164,15 +165,9 @@ def scales(values: Tensor, dims: int, format: Format) -> Scales:
     return found[0], found[1] if format.asymmetric else None
 
 
-def follow_range(
-    stored: Tensor, row: int, values: Tensor, momentum: float, format: Format | None = None
-) -> tuple[Tensor, Scales | None]:
-    """Moves `stored[row]` towards the values' range. Gives that, and the moved row's scales."""
-    if format is not None and not format._is_plain:  # The operator fits only integers.
-        return follow_range(stored, row, values, momentum)[0], scales(stored[row], 0, format)
-    name, asymmetric = ("", False) if format is None else (format.name, format.asymmetric)
-    found = _call(_follow_range, stored, row, _quantisable(values), momentum, name, asymmetric)
-    return found[0], None if format is None else (found[1], found[2] if asymmetric else None)
+def follow_range(stored: Tensor, row: int, values: Tensor, momentum: float) -> None:
+    """Moves `stored[row]` towards the values' range."""
+    _call(_follow_range, stored, row, _quantisable(values), momentum)
 
 
 def quantize(operand: Operand) -> Tensor:
@@ -282,11 +277,11 @@ def _call(operator: Any, *arguments: object) -> Any:
     try:
         return _direct(operator)(*arguments)
     except RuntimeError as error:
-        _raise_if_out_of_memory(error)
+        raise_if_out_of_memory(error)
         raise
 
 
-def _raise_if_out_of_memory(error: RuntimeError) -> None:
+def raise_if_out_of_memory(error: RuntimeError) -> None:
     """Restores the type of this one error, which the stable ABI cannot carry."""
     if str(error).startswith("out of memory"):
         raise torch.OutOfMemoryError(str(error)) from None

@@ -91,12 +91,6 @@ def _scales(values: Tensor, dims: int, format: str, asymmetric: bool) -> list[Te
     return [values.new_empty(math.prod(values.shape[:dims]), dtype=dtype) for dtype in dtypes]
 
 
-def _follow_range(
-    stored: Tensor, row: int, values: Tensor, momentum: float, format: str, asymmetric: bool
-) -> list[Tensor]:
-    return [_ranges(values, 0), *(_scales(values, 0, format, asymmetric) if format else ())]
-
-
 def _scales_of_each(
     _: object, axes: tuple[int, ...], values: Tensor, *rest: object
 ) -> tuple[list[Tensor], list[int]]:
@@ -156,7 +150,7 @@ register_fake("approx_linear::attention", _attention)
 register_fake("approx_linear::ranges", _ranges)
 register_fake("approx_linear::scales", _scales)
 torch.library.register_vmap("approx_linear::scales", _scales_of_each)
-register_fake("approx_linear::follow_range", _follow_range)
+register_fake("approx_linear::follow_range", _in_place)
 register_fake("approx_linear::quantize", _quantize)
 register_fake("approx_linear::dequantize", _in_place)
 register_fake("approx_linear::mask_clipped", _in_place)

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from approx_linear.arithmetic import Operand
 from approx_linear.arithmetic.scales import Scales
+from approx_linear.functional import training
 from approx_linear.functional.contraction import (
     Contraction,
     bind,
@@ -33,6 +34,8 @@ from approx_linear.nn.holder import StateHolder
 from approx_linear.nn.intercept import current_interceptor, unintercepted
 from approx_linear.nn.observers import Observation
 from approx_linear.nn.ranges import scales_of_ranges, uses_ranges
+from approx_linear.nn.ranks import shares_ranges
+from approx_linear.nn.recomputation import is_checkpointed
 
 _NO_SCALES = (None, None)
 _count_modes = torch._C._len_torch_function_stack
@@ -92,6 +95,10 @@ class ApproxModule(StateHolder):
                 out = state.replay[0].bound.run(values, bias, window, dtype)
                 return out if restore is None else restore(out)
 
+        is_bare = is_eager and not (observers or state.is_frozen) and state.adjustment is None
+        if is_bare and held is None and (short := self._by_shortcut(contraction)) is not None:
+            return short
+
         check_whole(contraction)
         frozen = state.weight_codes
         if frozen is not None and frozen.source is not weight:  # Its codes serve no other tensor.
@@ -122,6 +129,15 @@ class ApproxModule(StateHolder):
         if observers:
             self._report(x, w, out, bias, window)
         return out if restore is None else restore(out)
+
+    def _by_shortcut(self, contraction: Contraction) -> Tensor | None:
+        if self.activations == 2 or not torch.is_grad_enabled():
+            return None
+        state, ranges = self._approx, self._stored_ranges()
+        momentum = state.range_momentum if self.training and ranges is not None else 0
+        if momentum and (is_checkpointed() or shares_ranges()):  # `MovingAverage` has more to do.
+            return None
+        return training.multiply(contraction, state.effective, ranges, momentum)
 
     def _report(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from approx_linear.arithmetic import Arithmetic
 from approx_linear.functional import operators
-from approx_linear.nn.ranks import shares_ranges, widest_across_ranks
+from approx_linear.nn.ranks import widest_across_ranks
 from approx_linear.nn.recomputation import Calls, CompiledCalls, Fitted, is_recomputing
 
 
@@ -70,9 +70,8 @@ class MovingAverage:
         `share` is the layer's other buffer, which identifies it in a compiled graph.
         """
         is_eager = not torch.compiler.is_compiling()
-        if is_eager and len(operands) == 1 and not (is_recomputing() or shares_ranges()):
-            return self._step_alone(stored, operands[0], momentum, arithmetic)
-        seen = torch.cat([operators.ranges(operand) for operand in operands])
+        each = [operators.ranges(operand) for operand in operands]
+        seen = each[0] if len(each) == 1 else torch.cat(each)
         if is_eager and is_recomputing():
             return self._calls.recall(seen, scales_of_ranges(stored, arithmetic))
         target = widest_across_ranks(seen)
@@ -85,15 +84,6 @@ class MovingAverage:
         fitted = scales_of_ranges(_move(stored, target, momentum), arithmetic)
         self._calls.remember(seen, fitted)
         return fitted
-
-    def _step_alone(
-        self, stored: Tensor, operand: Tensor, momentum: float, arithmetic: Arithmetic
-    ) -> Fitted:
-        """The same in one operator, since a training step waits for the host."""
-        assert arithmetic._formats is not None
-        seen, scales = operators.follow_range(stored, 0, operand, momentum, arithmetic._formats[0])
-        self._calls.remember(seen, [scales, None])
-        return [scales, None]
 
     def hold(self, stored: Tensor, key: Tensor, arithmetic: Arithmetic) -> Fitted:
         """The scales for operands that are yet to come. A recomputation finds them by `key`."""

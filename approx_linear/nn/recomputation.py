@@ -146,6 +146,12 @@ class CompiledCalls:
         return before != self._repeating and self._last_node <= number
 
 
+def is_checkpointed() -> bool:
+    """Whether this forward call may be repeated, or is a repetition."""
+    has_hooks = _autograd._top_saved_tensors_default_hooks(True) is not None
+    return has_hooks or _is_in_function() or is_recomputing()
+
+
 def _is_in_function() -> bool:
     """Whether this is within the forward of an autograd.Function, as a reentrant checkpoint is."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -93,10 +93,12 @@ Tensor ranges(const Tensor& values, int64_t dims);
 std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string& format,
                            bool is_asymmetric);
 
-// Moves the pair stored[row] towards the range of the values. Gives that range, and then what
-// `scales` would give for the moved pair, unless the format is empty.
-std::vector<Tensor> follow_range(const Tensor& stored, int64_t row, const Tensor& values,
-                                 double momentum, const std::string& format, bool is_asymmetric);
+// Moves the pair stored[row] towards the range of the values.
+void follow_range(const Tensor& stored, int64_t row, const Tensor& values, double momentum);
+
+// The same for the first pair, of which it then gives the `scales`. It is no operator of its own.
+std::vector<Tensor> followed_scales(const Tensor& stored, const Tensor& values, double momentum,
+                                    const std::string& format, bool is_asymmetric);
 
 // The codes of weights [N, K] or [N, C, kH, kW], with channels last, as the kernels read them.
 // Above 8 bits they are bit patterns in int16, whatever their sign.

@@ -77,6 +77,20 @@ RangeOutput add_scales(std::vector<Tensor>& found, const Tensor& values, int64_t
           .format = format_of(format)};
 }
 
+void follow(const Tensor& stored, int64_t row, const Tensor& values, double momentum,
+            RangeOutput out) {
+  const Dtype dtype = quantisable_dtype(values);
+  check_same_device(stored, "the stored ranges", values);
+  if (float_dtype(stored, "the stored ranges") != Dtype::Float32 || !stored.is_contiguous() ||
+      row < 0 || row >= stored.numel() / 2) {
+    reject("the stored ranges are ", name_of(stored.scalar_type()), " of shape ", shape_of(stored),
+           ", expected contiguous torch.float32 with a pair number ", row);
+  }
+  out.average = static_cast<Range*>(stored.mutable_data_ptr()) + row;
+  out.momentum = static_cast<float>(momentum);
+  fill_ranges(Backend(values), without_repeats(values, 0), dtype, 0, out);
+}
+
 }  // namespace
 
 Tensor ranges(const Tensor& values, int64_t dims) {
@@ -99,24 +113,14 @@ std::vector<Tensor> scales(const Tensor& values, int64_t dims, const std::string
   return found;
 }
 
-std::vector<Tensor> follow_range(const Tensor& stored, int64_t row, const Tensor& values,
-                                 double momentum, const std::string& format, bool is_asymmetric) {
-  const Dtype dtype = quantisable_dtype(values);
-  check_same_device(stored, "the stored ranges", values);
-  if (float_dtype(stored, "the stored ranges") != Dtype::Float32 || !stored.is_contiguous() ||
-      row < 0 || row >= stored.numel() / 2) {
-    reject("the stored ranges are ", name_of(stored.scalar_type()), " of shape ", shape_of(stored),
-           ", expected contiguous torch.float32 with a pair number ", row);
-  }
-  const Backend backend(values);
-  const int64_t pair[] = {1, 2};
-  std::vector<Tensor> found{allocate(values, ScalarType::Float, pair)};
-  RangeOutput out;
-  if (!format.empty()) out = add_scales(found, values, 1, format, is_asymmetric);
-  out.ranges = static_cast<Range*>(found[0].mutable_data_ptr());
-  out.average = static_cast<Range*>(stored.mutable_data_ptr()) + row;
-  out.momentum = static_cast<float>(momentum);
-  fill_ranges(backend, without_repeats(values, 0), dtype, 0, out);
+void follow_range(const Tensor& stored, int64_t row, const Tensor& values, double momentum) {
+  follow(stored, row, values, momentum, {});
+}
+
+std::vector<Tensor> followed_scales(const Tensor& stored, const Tensor& values, double momentum,
+                                    const std::string& format, bool is_asymmetric) {
+  std::vector<Tensor> found;
+  follow(stored, 0, values, momentum, add_scales(found, values, 1, format, is_asymmetric));
   return found;
 }
 

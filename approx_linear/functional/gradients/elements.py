@@ -26,11 +26,14 @@ def masked(grad: Tensor | None, operand: Operand) -> Tensor | None:
         return None
     values = operand.values
     # A traced backward pass may not read strides. The compiler removes a needless copy.
-    if torch.compiler.is_compiling() or (grad.dtype, grad.stride()) != (
-        values.dtype,
-        values.stride(),
-    ):
-        grad = torch.empty_like(values).copy_(grad)
+    is_traced = torch.compiler.is_compiling()
+    grad = torch.empty_like(values).copy_(grad) if is_traced else laid_out(grad, values)
     if operand.format is not None:
         operators.mask_clipped(grad, operand)
     return grad
+
+
+def laid_out(grad: Tensor, values: Tensor) -> Tensor:
+    """In the values' dtype and layout."""
+    is_alike = grad.dtype is values.dtype and grad.stride() == values.stride()
+    return grad if is_alike else torch.empty_like(values).copy_(grad)

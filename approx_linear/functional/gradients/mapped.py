@@ -20,9 +20,14 @@ def linear(grad: Tensor, x: Operand, w: Operand, maps: Maps, needs: tuple[bool, 
     if not needs[1]:
         return grad_x, None
     rows = dequantized(x, grad.dtype, maps[0])
-    if w.values.dim() == 2 and grad.dim() != 2:
+    return grad_x, weight_gradient(grad, rows) if w.values.dim() == 2 else grad.mT @ rows
+
+
+def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
+    """Of a weight [N, K], which all leading dimensions share."""
+    if grad.dim() != 2:
         grad, rows = grad[None].flatten(0, -2), rows[None].flatten(0, -2)
-    return grad_x, grad.mT @ rows
+    return grad.mT @ rows
 
 
 def conv2d(
