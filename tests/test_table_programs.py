@@ -27,6 +27,43 @@ def test_matlab(tmp_path):
         al.load(file)
 
 
+@pytest.mark.parametrize("version", ["4", "5"])
+@pytest.mark.parametrize("array", [TABLE, np.array(PAIRS[::-1]), np.array(PAIRS).T])
+def test_matlab_grids_and_triples_of_either_version(tmp_path, version, array):
+    savemat = pytest.importorskip("scipy.io").savemat
+    savemat(tmp_path / "m.mat", {"i": 8, "P": array.astype(float)}, format=version)
+    assert al.load(tmp_path / "m.mat") == M
+
+
+def test_matlab_text(tmp_path):
+    np.savetxt(tmp_path / "m.mat", TABLE)  # As from save -ascii.
+    assert al.load(tmp_path / "m.mat") == M
+
+
+def test_matlab_containers_are_named(tmp_path):
+    savemat = pytest.importorskip("scipy.io").savemat
+    file, cell = tmp_path / "m.mat", np.empty(1, object)
+    cell[0] = TABLE
+    sparse = pytest.importorskip("scipy.sparse").csc_matrix(TABLE.astype(float))
+    cases = ({"P": TABLE}, "struct.*'-struct', 's'"), (cell, r"cell.*s\{1}"), (sparse, r"full\(s")
+    for value, message in cases:
+        savemat(file, {"s": value})
+        with pytest.raises(ValueError, match=message):
+            al.load(file)
+    savemat(file, {"settings": {"bits": 3}, "P": TABLE})
+    assert al.load(file) == M
+
+
+def test_an_array_of_triples(tmp_path):
+    signed = al.multiplier("truncated:bits=3,columns=1")
+    rows = [(x, w, int(signed(x, w))) for x in range(-4, 4) for w in range(-4, 4)]
+    np.save(tmp_path / "m.npy", rows)
+    assert al.load(tmp_path / "m.npy") == signed
+    np.save(tmp_path / "m.npy", rows[:-1])
+    with pytest.raises(ValueError, match="x = 3, w = 3 is missing"):
+        al.load(tmp_path / "m.npy")
+
+
 def test_excel(tmp_path):
     book = pytest.importorskip("openpyxl").Workbook()
     grid = book.create_sheet("grid")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from approx_linear.formats.limits import TABLE, Limit, check_shape
 from approx_linear.formats.records import State
+from approx_linear.formats.tables import triples
 from approx_linear.formats.tables.grid import NOT_A_PRODUCT, Grid, are_products, pick
 
 Arrays: TypeAlias = Mapping[str, Callable[[], NDArray[Any]]]
@@ -34,6 +35,8 @@ def read(arrays: Arrays, key: str | None) -> State | Grid:
     if not valid.all():
         at = np.unravel_index(valid.argmin(), values.shape)
         raise ValueError(f"{values[at]} at {list(map(int, at))} {NOT_A_PRODUCT}")
+    if values.ndim == 2 and 3 in values.shape and not pair:  # No operand has three codes.
+        return triples.from_array(values if values.shape[1] == 3 else values.T)
     slopes = [_real(arrays[entry]()) for entry in pair]
     if any(slope.shape != values.shape for slope in slopes):
         raise ValueError(f"{' and '.join(pair)} must have the shape of the table, {values.shape}")

@@ -10,10 +10,19 @@ from numpy.typing import NDArray
 from approx_linear.formats.limits import check_shape
 from approx_linear.formats.tables.arrays import Arrays, library_errors
 
-MAGIC = b"MATLAB "
-
 _NUMBERS = ("double", "single", "int", "uint")
 _LEAST_PRODUCTS = 16
+# SciPy does not tell the sizes of what these hold before it has unpacked them.
+_CONTAINERS = {
+    "struct": "save its fields with save(file, '-struct', '{}')",
+    "cell": "save the matrix that is in it, such as {}{{1}}",
+    "sparse": "save full({})",
+}
+
+
+def is_matlab(data: bytes) -> bool:
+    """The format of `-v4` has no signature. It begins with a small int32, as no text does."""
+    return data.startswith(b"MATLAB ") or b"\0\0" in data[:4]
 
 
 def read(data: bytes) -> Arrays:
@@ -32,8 +41,15 @@ def read(data: bytes) -> Arrays:
 
     with library_errors("MATLAB file"):
         variables = whosmat(io.BytesIO(data))
-    return {
+    found = {
         name: partial(array, name, shape)
         for name, shape, kind in variables
         if kind.startswith(_NUMBERS) and np.prod(shape, dtype=float) >= _LEAST_PRODUCTS
     }
+    for name, _, kind in () if found else variables:
+        if kind in _CONTAINERS:
+            raise ValueError(
+                f"{name!r} is a {kind} array, and only plain matrices are read; "
+                + _CONTAINERS[kind].format(name)
+            )
+    return found

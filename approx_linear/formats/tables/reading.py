@@ -57,7 +57,7 @@ def _arrays(data: bytes, suffix: str) -> arrays.Arrays | None:
         return None  # Raw products may begin with any bytes.
     if data.startswith(numpy_file.MAGIC):
         return {"table": lambda: numpy_file.read_npy(data)}
-    if data.startswith(matlab.MAGIC) and suffix == ".mat":
+    if suffix == ".mat" and matlab.is_matlab(data):
         return matlab.read(data)
     if data.startswith(_ZIP):
         archive = arrays.open_zip(data)

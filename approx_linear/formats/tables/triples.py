@@ -50,13 +50,13 @@ def columns(sheet: Sheet) -> list[int] | None:
             for known in (names.ACTIVATION, names.WEIGHT)
         )
         if x is not None and w is not None:
-            return [x, w, _product_column(sheet, header, {x, w})]
+            return [x, w, _product_column(header, {x, w})]
         if width == 3 and names.is_weight_first(*header[:2]):
             return [1, 0, 2]
     return [0, 1, 2] if width == 3 else None
 
 
-def _product_column(sheet: Sheet, header: list[str], operands: set[int]) -> int:
+def _product_column(header: list[str], operands: set[int]) -> int:
     """Such a file often lists the exact products too, and under the plainer name."""
     others = [i for i, name in enumerate(header) if name and i not in operands]
     approximate = [i for i in others if "approx" in header[i] and "err" not in header[i]]
@@ -80,6 +80,12 @@ def read(products: Sheet, gradients: dict[str, Sheet]) -> Grid:
                 f"{table.shape}; list the same pairs in each"
             )
     return Grid(table, Labels(signs), (slopes[0], slopes[1]) if slopes else None)
+
+
+def from_array(rows: NDArray[Any]) -> Grid:
+    """Whole numbers as N x 3. They go through text, so that an error names a row as its line."""
+    lines = map("{} {} {}\n".format, *rows.astype(np.int64).T)
+    return read(find(Cells("".join(lines))), {})
 
 
 def _unused(sheet: Sheet) -> NDArray[np.bool_]:
