@@ -1,8 +1,10 @@
 """The formats with floats and blocks: their text, their codes and scales, and who takes them."""
 
+import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -134,6 +136,8 @@ def test_a_table_over_floats(tmp_path):
     assert ones(torch.tensor([0.0, -0.0, 1]), 2.0).tolist() == [0, 0, 1]
     m.save(tmp_path / "m.npz")
     assert al.load(tmp_path / "m.npz") == m == pickle.loads(pickle.dumps(m))
+    assert json.loads(np.load(tmp_path / "m.npz")["header"].tobytes())["version"] == 2
+    assert al.Assignment({"fc": m}).to_json()["version"] == 2
     assert al.load(Path(__file__).parent / "data" / "float_table_v2.npz") == m
     with pytest.raises(ValueError, match="takes e2m1"):
         al.Arithmetic(m, weight_format="mxfp8")

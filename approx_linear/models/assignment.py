@@ -25,7 +25,8 @@ from approx_linear.multipliers.headers import write_header
 from approx_linear.multipliers.parts import COSTS
 
 _FORMAT = "approx_linear.assignment"
-# Format 2 adds Arithmetics and mixed signs. Without those, format 1 is written, for every release.
+# Format 2 adds Arithmetics, globs that reach every layer, and multipliers of their own format 2.
+# Without those, format 1 is written, for every release.
 _VERSION = 2
 _MOST_DEFLATION = 1032  # zlib packs no more bytes into one.
 
@@ -45,6 +46,7 @@ class Assignment(dict[str, Arithmetic | Multiplier | None], Tabular):
             isinstance(m, Multiplier) and m.signs[0] == m.signs[1] and m.technology is None
             for m in values.values()
         )
+        is_plain &= all(m["header"]["version"] == 1 for m in multipliers.values() if "header" in m)
         # The globs of format 1 reach fewer kinds of layer.
         is_plain &= self._is_format_1 or not any(set(name) & set("*?[") for name in self)
         return {

@@ -16,9 +16,10 @@ from approx_linear.multipliers.headers import read_header, write_header
 
 COSTS = ("power_mw", "area_um2", "delay_ns")
 
-# Format 2 adds mixed signs and the wide ones' complement DRUM. Any other multiplier is written in
+# Format 2 adds mixed signs, a technology and these kinds. Any other multiplier is written in
 # format 1, which every release reads.
 _VERSION = 2
+_KINDS_OF_FORMAT_2 = ("ones_complement_drum", "float_table")
 _GRADIENTS = ("gradient_x", "gradient_w")
 
 
@@ -45,7 +46,7 @@ def write_parts(parts: Parts) -> dict[str, Tensor]:
     tables = zip(_GRADIENTS, parts.gradients or (), strict=False)
     gradients = {key: table.contiguous() for key, table in tables}
     is_mixed = parts.circuit.signs[0] != parts.circuit.signs[1]
-    version = 2 if is_mixed or fields["kind"] == "ones_complement_drum" else 1
+    version = 2 if is_mixed or fields["kind"] in _KINDS_OF_FORMAT_2 else 1
     common = {
         "kind": fields["kind"],
         "name": parts.name,
