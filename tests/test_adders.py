@@ -1,6 +1,7 @@
 """Adder circuits from C and Verilog."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -124,6 +125,37 @@ def test_a_damaged_stored_adder_is_refused():
 def test_what_is_no_adder_is_refused(source, arguments, message):
     with pytest.raises(ValueError, match=message):
         al.load_adder(source, **arguments)
+
+
+MODULE = "module {}(input [3:0] a, b, output [4:0] s); assign s = a + b; endmodule\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments", "message"),
+    [
+        ("a.c", "int f(int a) { return a; }", {}, "no function of two numbers"),
+        ("a.c", "int f(int a, int b) { return a + b; }", {}, "pass bits="),
+        ("a.c", "int f(int a, int b) { return a; } int g(int a, int b) { return b; }", {}, "f, g"),
+        ("a.py", "def add(a, b): return a + b", {}, "give an adder as C"),
+        ("a.v", MODULE.format("f"), {"ports": "a"}, "both inputs and the output"),
+        pytest.param("a.v", MODULE.format("f") + MODULE.format("g"), {}, "top=", marks=needs_yosys),
+        pytest.param("a.v", MODULE.format("f"), {"ports": [*"abc"]}, "new sum", marks=needs_yosys),
+        pytest.param("a.v", "module f; endmodule", {}, "a testbench", marks=needs_yosys),
+    ],
+)
+def test_errors_fit_an_adder(tmp_path, monkeypatch, name, text, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(text)
+    with pytest.raises((ValueError, TypeError), match=message) as caught:
+        al.load_adder(name, **arguments)
+    assert not re.search("(?i)multipl|activation|products", str(caught.value))
+
+
+def test_metrics_count_the_pairs_that_overflow():
+    """It errs by 4 just where both operands are 64 to 127, so that their signed sum overflows."""
+    body = "return a + b + 4 * (a >= 64 && b >= 64);"
+    adder = al.load_adder(f"int8_t add8s_X(int8_t a, int8_t b) {{ {body} }}", signed=True)
+    assert (adder.metrics().ep, adder.metrics().mae) == (1 / 16, 4 / 16)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with torch for CUDA")

@@ -77,7 +77,10 @@ class Adder(Accumulator):
         return self._step(a, b)
 
     def metrics(self) -> Metrics:
-        """The error against a + b over all pairs, or above 12 bits over 2^20 seeded ones."""
+        """The error against a + b over all pairs, or above 12 bits over 2^20 seeded ones.
+
+        Pairs that overflow a circuit without a carry count too, since a running sum meets them.
+        """
         pairs = sample_pairs if 2 * self.bits > MAX_TABLE_BITS else all_pairs
         a, b = pairs((self.bits, self.bits), self.signed)
         return measure(self._step(torch.from_numpy(a), torch.from_numpy(b)).numpy(), a + b)

@@ -40,12 +40,6 @@ def is_wide(bits: tuple[int, int]) -> bool:
     return max(bits) > 8
 
 
-def check_signed(signed: object) -> bool:
-    if not isinstance(signed, bool | np.bool_):
-        raise TypeError(f"signed is {signed!r}; pass True or False")
-    return bool(signed)
-
-
 def check_signs(signed: object) -> Signs:
     """The signs of activation and weight, given as one flag or as a pair."""
     pair = tuple(signed) if isinstance(signed, tuple | list) else (signed, signed)

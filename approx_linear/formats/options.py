@@ -40,7 +40,7 @@ class Options:
         if ports is not None and not (
             isinstance(ports, list | tuple) and all(isinstance(name, str) for name in ports)
         ):
-            raise TypeError(f"ports is {ports!r}; pass the names of (activation, weight, product)")
+            raise TypeError(f"ports is {ports!r}; pass the names of both inputs and the output")
         return Options(
             function,
             top,

@@ -31,8 +31,9 @@ def read_circuit(source: Source, hints: Hints, options: Options) -> NamedCircuit
         options.refuse("a C model", "top", "ports", "tie")
         return c_reading.read(model, hints, options)
     file = _as_path(source)
-    foreign.refuse(file)
-    options.refuse("a table file", "function", "top", "ports", "parameters", "tie", "wiring")
+    if not hints.is_adder:  # No table holds an adder, so these remedies would mislead.
+        foreign.refuse(file)
+        options.refuse("a table file", "function", "top", "ports", "parameters", "tie", "wiring")
     return file
 
 

@@ -141,8 +141,8 @@ def find_multiplier(
     }
     if not candidates:
         raise ValueError(
-            "it defines no function of two numbers that returns one; write the multiplier as in "
-            "`int16_t multiply(int8_t x, int8_t w) { ... }`"
+            "it defines no function of two numbers that returns one; write the circuit as in "
+            "`int16_t circuit(int8_t x, int8_t w) { ... }`"
         )
     if name is not None:
         if (name := name.rpartition("::")[2]) not in candidates:
@@ -174,7 +174,7 @@ def _outermost(candidates: dict[str, Function], defined: dict[str, Function]) ->
     tops = without_spare_parts(_uncalled(candidates, defined))
     if len(tops) > 1:
         raise ValueError(
-            f"each of {', '.join(tops)} could be the multiplier; pass function= to choose one"
+            f"each of {', '.join(tops)} could be the circuit; pass function= to choose one"
         )
     return candidates[tops[0]]
 

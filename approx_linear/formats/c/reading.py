@@ -67,7 +67,7 @@ def _choose(source: Path | str, hints: Hints, options: Options) -> tuple[Probe, 
         if len(probe.callers) > 1:
             raise ValueError(
                 f"cannot load {probe.label}: each of {', '.join(probe.callers)} could be the "
-                "multiplier; pass function= to choose one"
+                "circuit; pass function= to choose one"
             )
         other = open_model(source, dataclasses.replace(options, function=probe.callers[0]))
         return other, _read_function(other, hints, options)
@@ -85,7 +85,7 @@ def _choose(source: Path | str, hints: Hints, options: Options) -> tuple[Probe, 
             if _distance(*(outer := caller())):
                 return outer
     warnings.warn(
-        f"the multiplier is taken to be {probe.function.name}, though {', '.join(probe.callers)} "
+        f"the circuit is taken to be {probe.function.name}, though {', '.join(probe.callers)} "
         f"calls it; pass function= to choose, as in function={probe.callers[0]!r}",
         stacklevel=2,
     )
@@ -208,7 +208,7 @@ def _find_bits(probe: Probe, label: str) -> tuple[int, int]:
         _point_out_float32(probe, label)
     if min(x_bits, w_bits) < MIN_BITS or max(x_bits, w_bits) > MAX_BITS:
         raise ValueError(
-            f"neither the name, the types nor the products of {label} show widths from "
+            f"neither the name, the types nor the results of {label} show widths from "
             f"{MIN_BITS} to {MAX_BITS} bits; pass bits=, as in bits=8"
         )
     return x_bits, w_bits

@@ -100,7 +100,7 @@ def _the_one_that_multiplies(settings: Sequence[Tie], netlists: list[Netlist]) -
             outcomes.setdefault(products.tobytes(), (setting, netlist))
     if len(outcomes) > 1:
         listed = " or ".join(f"tie={setting}" for setting, _ in outcomes.values())
-        raise ValueError(f"its products depend on {', '.join(settings[0])}; pass {listed}")
+        raise ValueError(f"its output depends on {', '.join(settings[0])}; pass {listed}")
     if not outcomes and errors:
         raise next((error for error in errors if "on the input" in str(error)), errors[0])
     return next((netlist for _, netlist in outcomes.values()), netlists[0])

@@ -61,7 +61,7 @@ def find_top(
     tops = [name for name in tops if name.lower() == stem.lower()] or without_spare_parts(tops)
     if len(tops) > 1:
         raise ValueError(
-            f"each of {', '.join(tops)} in {label} could be the multiplier; pass top= to choose "
+            f"each of {', '.join(tops)} in {label} could be the circuit; pass top= to choose "
             f"one, as in top={tops[0]!r}"
         )
     return tops[0]

@@ -139,7 +139,7 @@ class Project:
         if not candidates:
             raise ValueError(
                 f"{label} has no complete module with inputs, so it may be a testbench; pass the "
-                "file of the multiplier itself"
+                "file of the circuit itself"
             )
         return files.find_top(
             candidates, lambda name: modules[name].uses if name in modules else [], stem, label

@@ -107,7 +107,7 @@ def find_ports(design: Design, hints: Hints, options: Options) -> tuple[Bus, Bus
             return x, w, result
     raise ValueError(
         ("" if stated is None else f"ports is {stated!r}, but ")
-        + f"{ports}; pass ports=(activation, weight, product) with three of those names"
+        + f"{ports}; pass {_all_ports(hints)} with three of those names"
     )
 
 
@@ -152,11 +152,16 @@ def _possible_outputs(
                 )
 
 
+def _all_ports(hints: Hints) -> str:
+    roles = "running sum, product, new sum" if hints.is_adder else "activation, weight, product"
+    return f"ports=({roles})"
+
+
 def _ask_for_ports(design: Design, x: Bus, w: Bus, hints: Hints, options: Options) -> str:
     bits = hints.bits or (len(x.nets), len(w.nets))
     outputs = _possible_outputs(design, x, w, bits, options) if max(bits) <= MAX_BITS else ()
     fit = fitting.best_fit(outputs, bits)
-    advice = f"{fit.arguments}, which gives {fit}" if fit else "ports=(activation, weight, product)"
+    advice = f"{fit.arguments}, which gives {fit}" if fit else _all_ports(hints)
     return f"{Ports(design.module)}; pass {advice}"
 
 

@@ -97,7 +97,7 @@ class Unrolling:
         register = "is a register that keeps its value from power-up; reset it or load it"
         return {
             **{
-                net: value(net, "depends on itself; a multiplier has no loop")
+                net: value(net, "depends on itself; a combinational circuit has no loop")
                 for net in self._loops
             },
             **{net: value(net, register) for net in self._registers},

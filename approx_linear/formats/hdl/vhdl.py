@@ -30,7 +30,7 @@ class VhdlProject:
         if top is not None:
             files.check_top(top.lower(), entities, label)
         elif not entities:
-            raise ValueError(f"{label} has no entity with ports; pass the multiplier's own file")
+            raise ValueError(f"{label} has no entity with ports; pass the circuit's own file")
         self.top = (top or "").lower() or files.find_top(
             entities, lambda name: _uses(units.get(name, "")), source[0].stem, label
         )
