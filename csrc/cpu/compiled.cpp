@@ -134,9 +134,8 @@ void reduce_compiled(const Gemm& gemm) {
 
 void tiled_compiled(const Gemm& gemm, const TiledSettings& settings) {
   visit_compiled(gemm.multiplier.spec, [&]<class Model>(const Model& model) {
-    const BlockLoop loop =
-        settings.swapped ? Model::template tiled<true> : Model::template tiled<false>;
-    for_each_block<typename Model::Sum>(gemm, kTiledBlocking, loop, &model);
+    const BlockLoop loops[] = {Model::template tiled<false>, Model::template tiled<true>};
+    for_each_block<typename Model::Sum>(gemm, kTiledBlocking, loops[settings.swapped], &model);
   });
 }
 

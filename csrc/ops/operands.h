@@ -24,7 +24,7 @@ CodeFormat format_of(const std::string& name);
 
 // A contraction with its multiplier, its sources' data and formats, and its output's dtype. The
 // caller adds the axes, scales and bias.
-Contraction start_contraction(const OperandArguments& x, const OperandArguments& w,
+Contraction start_contraction(const OperandArguments& input, const OperandArguments& weight,
                               const Tensor& data, const std::string& spec, ScalarType dtype);
 
 // Gives a started contraction its accumulator.
