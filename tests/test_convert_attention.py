@@ -56,18 +56,37 @@ class LinearAttention(nn.Module):
         return q @ (x.mT @ x)
 
 
-def test_products_without_a_softmax_are_no_attention():
+def test_products_without_a_softmax_take_turns():
     model = LinearAttention()
     assert product_names(model) == ["approx_qk", "pv", "qk"]
-    al.convert(model, FIRST, attention=FIRST, matmul={"matmul_1": FIRST}, example=tokens())
+    al.convert(model, FIRST, attention=FIRST, example=tokens())
     rows = al.coverage(model, tokens()).rows
     assert [(row.name, row.macs, row.multiplier is not None) for row in rows] == [
         ("qk", 640, True),
         ("rotate", 640, False),
         ("mix_product", 640, True),
-        ("", 640, False),
-        ("matmul_1", 640, True),
+        ("approx_qk", 640, True),
+        ("pv", 640, True),
     ]
+
+
+class SigmoidAttention(nn.Module):
+    def forward(self, x):
+        return (x @ x.mT).sigmoid() @ x
+
+
+@pytest.mark.parametrize("how", ["read", "example", "calibrated", "compiled"])
+def test_attention_without_a_softmax_gets_both_multipliers(how):
+    x, by_name = tokens(), {"qk": "drum:k=3", "pv": "mitchell"}
+    example = x if how == "example" else None
+    model = al.convert(SigmoidAttention(), {}, attention=by_name, example=example).eval()
+    ranges = [(), ()]
+    if how == "calibrated":
+        al.calibrate(model, [x], progress=False)
+        ranges = [model.qk.ranges, model.pv.ranges]
+    weights = al.reference.matmul(x, x.mT, "drum:k=3", *ranges[0]).sigmoid()
+    run = torch.compile(model, fullgraph=True, backend="eager") if how == "compiled" else model
+    assert torch.equal(run(x), al.reference.matmul(weights, x, "mitchell", *ranges[1]))
 
 
 def test_plain_layers_run_under_no_mode_and_an_error_leaves_none():

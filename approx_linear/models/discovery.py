@@ -45,6 +45,7 @@ class Call:
     number: int
     source: Source | None = None
     is_swapped: bool = False
+    is_matrix: bool = False
     is_the_owners: bool = False
     """Whether the module that holds the weight made the call."""
     stand_ins: list[ApproxModule] = field(default_factory=list)
@@ -133,6 +134,7 @@ class Discovery(Redirector):
         is_matrix = isinstance(product, MatrixProduct)
         first, second = (is_matrix and self.roles.are_probabilities(t) for t in product[:2])
         noted = self._note(self.module, place, "matmul")
+        noted.is_matrix = is_matrix
         if first or second:
             noted.role, noted.is_swapped = "pv", not first
         build = self._probabilities_layer if first or second else ApproxMatmul
@@ -145,6 +147,7 @@ class Discovery(Redirector):
 
     def settle(self) -> dict[ApproxModule, tuple[nn.Module, str]]:
         """Adds the calls to their modules' listings. Returns the site of each stand-in."""
+        self._take_turns()
         entries = {call.owner: dict(listing_of(call.owner).calls) for call in self.calls.values()}
         sites: dict[ApproxModule, tuple[nn.Module, str]] = {}
         # A layer's own forward has the first claim to it.
@@ -157,6 +160,18 @@ class Discovery(Redirector):
         for module in {**self._ran, **entries, **self._following}:
             self._list(module, entries.get(module, listing_of(module).calls))
         return sites
+
+    def _take_turns(self) -> None:
+        """Gives their roles to the products of attention that has no softmax."""
+        by_owner: dict[nn.Module, list[Call]] = {}
+        for call in self.calls.values():
+            if call.is_matrix:
+                by_owner.setdefault(call.owner, []).append(call)
+        for owner, own in by_owner.items():
+            has_softmax = any(c.role == "pv" or c.number in self.roles.reached for c in own)
+            if not has_softmax and calls(owner, recipe_of(owner).base).takes_turns:
+                for turn, call in enumerate(own):
+                    call.role = "pv" if turn % 2 else "qk"
 
     def _list(self, module: nn.Module, entries: dict[str, Entry]) -> None:
         """A listing that would only repeat what reading the code shows is left out."""
@@ -204,7 +219,7 @@ class Discovery(Redirector):
                     stacklevel=2,
                 )
             return Entry(role, (free(pv),), call.is_swapped)
-        if call.number in self.roles.reached:
+        if role == "qk" or call.number in self.roles.reached:
             return Entry("qk", (free(qk),))
         names = (f"matmul_{n}" for n in range(len(taken) + len(dir(owner))))
         return Entry(role, (next(n for n in names if n not in taken and not hasattr(owner, n)),))

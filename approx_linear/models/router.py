@@ -40,8 +40,9 @@ class Routes(NamedTuple):
 
     products: tuple[str, ...] = ()
     """The names of its first `qk` and `pv`, if it has attention products."""
-    lacks_softmax: bool = False
+    takes_turns: bool = False
     follows_weights: bool = True
+    lacks_softmax: bool = False
 
 
 class Router(Redirector):
@@ -55,6 +56,7 @@ class Router(Redirector):
         self.module, self._routes = module, routes
         self._calls = listing_of(module).calls
         self._presumed: list[str] = []
+        self._turns: dict[str, int] = {}
         self._below: set[nn.Module] | None = None
         if routes.follows_weights:
             self.origins = Origins() if outer is None else outer
@@ -148,9 +150,14 @@ class Router(Redirector):
         first, second = (roles.are_probabilities(operand) for operand in product[:2])
         if first or second:
             return by_activations(pv, product, not first)
+        if any(map(_is_parameter, product[:2])):
+            return None
+        if self._routes.takes_turns:
+            turn = self._turns.setdefault(place, len(self._turns))
+            return by_activations(pv if turn % 2 else qk, product, False)
         # An outer product, such as that of positions and frequencies, compares no vectors.
         is_outer = product.free_axes[0] == -2 and product.first.shape[-1] == 1
-        if is_outer or self._routes.lacks_softmax or any(map(_is_parameter, product[:2])):
+        if is_outer or self._routes.lacks_softmax:
             return None
         out = by_activations(qk, product, False)
         if out is not None:

@@ -60,4 +60,5 @@ def _routes(module: nn.Module, own: Calls, takes_weights: bool) -> Routes | None
     if not (products or follows_weights or has_matmuls or awaits):
         return None
     # Even a weight that stays in float must be known for one.
-    return Routes(products, not own.softmax, follows_weights or is_read or listing.follows_weights)
+    follows_weights = follows_weights or is_read or listing.follows_weights
+    return Routes(products, own.takes_turns, follows_weights, not own.softmax)

@@ -1,8 +1,8 @@
 """Finds the modules that multiply in their own code, by reading the bytecode of `forward`.
 
-Without an example, that decides which modules are routed and which get `qk` and `pv`. It never
-decides which call is which: a module taken for multiplying runs a little slower, and one that is
-missed shows as exact in `coverage`.
+Without an example, that decides which modules are routed and which get `qk` and `pv`. A module
+taken for multiplying runs a little slower, and one that is missed shows as exact in `coverage`.
+Only in attention without a softmax does reading decide which call is which.
 """
 
 import dis
@@ -47,6 +47,8 @@ class Calls:
     """A function of torch's that multiplies, and that has no approximate form."""
     is_users: bool
     """Whether it has code from outside torch, in which a run may find what reading has missed."""
+    takes_turns: bool
+    """Whether it is attention without a softmax, whose products are `qk` and `pv` in turn."""
 
 
 def calls(module: nn.Module, cls: type) -> Calls:
@@ -77,7 +79,9 @@ def calls(module: nn.Module, cls: type) -> Calls:
     named = re.search("attention|attn", cls.__name__, re.IGNORECASE) is not None
     attention = _FUSED_ATTENTION in names or (matmul and (softmax or named or has_qkv))
     weighted = bool(names & _WEIGHTED) or (matmul and "weight" in names)
-    return Calls(matmul, weighted, softmax, attention, bool(names & _UNSUPPORTED), bool(seen))
+    unsupported = bool(names & _UNSUPPORTED)
+    takes_turns = attention and not softmax and _FUSED_ATTENTION not in names
+    return Calls(matmul, weighted, softmax, attention, unsupported, bool(seen), takes_turns)
 
 
 def _as_function(value: object, names: set[str]) -> FunctionType | None:
