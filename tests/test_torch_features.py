@@ -23,7 +23,7 @@ from layers import (
     values,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import approx_linear as al
 from approx_linear import reference
@@ -195,6 +195,29 @@ def test_more_checkpointed_calls_than_a_layer_remembers_are_refused(reentrant, m
     out = checkpoint(nn.Sequential(*[layer] * 4), x, use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match="range_momentum=0"):
         out.sum().backward()
+
+
+def test_selective_checkpointing_repeats_a_call_with_its_ranges():
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    found = []
+    for run in (nn.Module.__call__, partial(checkpoint, use_reentrant=False, context_fn=contexts)):
+        torch.manual_seed(0)
+        layer = calibrated(al.ApproxLinear(4, 3, multiplier="drum", range_momentum=0.5))
+        x = values(5, 4).requires_grad_()
+        (run(layer, x) * run(layer, 3 * x)).sum().backward()
+        found.append([x.grad, layer.weight.grad, layer.ranges])
+    assert_same(*found)
+
+
+def test_batched_gradients_and_moving_ranges_under_vmap_are_refused():
+    layer, x = calibrated(al.ApproxLinear(4, 3, multiplier="drum")), values(2, 5, 4)
+    out, grads = layer(x), values(6, 2, 5, 3)
+    pull = partial(torch.autograd.grad, out, layer.weight, retain_graph=True)
+    for call in (partial(pull, is_grads_batched=True), torch.vmap(pull)):
+        with pytest.raises(NotImplementedError, match="one backward pass for each"):
+            call(grads)
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="call eval"):
+        torch.vmap(layer)(x)
 
 
 def test_vmap_runs_without_gradients_and_refuses_them():

@@ -80,3 +80,11 @@ def test_it_keeps_nothing_of_a_layer_alive():
     del layer
     gc.collect()
     assert settings() is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_call_takes_the_general_path():
+    layer, x = al.ApproxLinear(6, 5, multiplier=noisy(True)).eval(), values(3, 6)
+    layer.ranges = (-1, 1.5)
+    assert_same(torch.jit.trace(layer, x, check_trace=False)(2 * x), layer(2 * x))

@@ -169,6 +169,21 @@ def check_first_order(m: Multiplier) -> None:
         )
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is under vmap, or under the older one of `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return bool(functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
+
+
+def check_unbatched(grad: Tensor) -> None:
+    """For quantised operands, whose gradients are masked in place."""
+    if not is_compiling() and is_batched(grad):
+        raise NotImplementedError(
+            "quantised products give no gradients under vmap, which is_grads_batched=True and "
+            "vectorize=True use too; run one backward pass for each gradient"
+        )
+
+
 def multiply_exactly(x: Tensor, w: Tensor, bias: Tensor | None, window: AnyWindow | None) -> Tensor:
     """The same contraction by torch's own float kernels."""
     if window is None:
@@ -223,6 +238,8 @@ class ContractionFunction(torch.autograd.Function):
         grad_x = grad_w = None
         if needs_x or needs_w:
             x, w = _assemble(settings, ctx.saved_tensors, None)
+            if x.format is not None:
+                check_unbatched(grad)
             needs = (needs_x, needs_w)
             grad_x, grad_w = gradients.backward(grad, x, w, window, m, settings.gradient, needs)
         return grad_x, grad_w, bias_gradient(grad, window) if needs_bias else None, *[None] * 8

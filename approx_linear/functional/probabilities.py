@@ -18,6 +18,7 @@ from approx_linear.functional import block_values, gradients, operators, zeros
 from approx_linear.functional.codes import encode
 from approx_linear.functional.contraction import (
     check_first_order,
+    check_unbatched,
     is_recorded,
     multiply,
     multiply_exactly,
@@ -229,6 +230,7 @@ class _Weigh(torch.autograd.Function):
         settings, saved, needs = ctx.settings, ctx.saved_tensors, ctx.needs_input_grad[:2]
         m, gradient = settings.arithmetic._effective, settings.gradient
         check_first_order(m)
+        check_unbatched(grad)
         x, w = _assemble(settings, saved[:3], saved[3:7])
         is_zero, factors, zero_points = saved[7:]
         assert w.format is not None

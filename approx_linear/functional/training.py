@@ -17,6 +17,7 @@ from approx_linear.functional.contraction import (
     Contraction,
     ContractionFunction,
     bias_gradient,
+    is_batched,
     is_recorded,
     output_dtype,
 )
@@ -32,7 +33,7 @@ _OPS = torch.ops.approx_linear
 _fit_and_multiply = _OPS.fit_and_multiply.default._op
 _dequantize_both, _mask_both = _OPS.dequantize_both.default._op, _OPS.mask_both.default._op
 _convolution_backward = torch.ops.aten.convolution_backward.default._op
-_count_modes = torch._C._len_torch_dispatch_stack
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 _PLAIN = (Tensor, nn.Parameter)
 _NO_WINDOW = Window((), (), (), ())
@@ -58,7 +59,7 @@ def multiply(
 ) -> Tensor | None:
     """The output of an eager call with gradients, or None if it is not of the common kind."""
     x, w, bias, window, restore = contraction
-    if type(x) not in _PLAIN or type(w) not in _PLAIN or _count_modes():
+    if type(x) not in _PLAIN or type(w) not in _PLAIN or _count_modes() or _is_tracing():
         return None
     device, by_device = x.device, _known.get(settings) or _known.setdefault(settings, {})
     if device not in by_device:
@@ -124,7 +125,7 @@ class _ShortcutFunction(torch.autograd.Function):
             or torch.is_grad_enabled()
             or is_compiling()
             or _count_modes()
-            or torch._C._functorch.is_legacy_batchedtensor(grad)
+            or is_batched(grad)
         ):
             return ContractionFunction.backward(ctx, grad)[:4]
         saved = ctx.saved_tensors

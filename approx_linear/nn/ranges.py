@@ -73,7 +73,7 @@ class MovingAverage:
         each = [operators.ranges(operand) for operand in operands]
         seen = each[0] if len(each) == 1 else torch.cat(each)
         if is_eager and is_recomputing():
-            return self._calls.recall(seen, scales_of_ranges(stored, arithmetic))
+            return self._recall(seen, scales_of_ranges(stored, arithmetic))
         target = widest_across_ranks(seen)
         if target is seen and operands[0].numel() == 0:
             return scales_of_ranges(stored, arithmetic)
@@ -91,7 +91,7 @@ class MovingAverage:
             return scales_of_ranges(_held(stored), arithmetic)
         fitted = scales_of_ranges(stored, arithmetic)
         if is_recomputing():
-            return self._calls.recall(operators.ranges(key), fitted)
+            return self._recall(operators.ranges(key), fitted)
         self._calls.remember(operators.ranges(key), fitted)
         return fitted
 
@@ -100,6 +100,11 @@ class MovingAverage:
         if torch.compiler.is_compiling() or not is_recomputing():
             target = widest_across_ranks(operators.ranges(operand))
             stored.copy_(_moved(stored, None, target, momentum))
+
+    def _recall(self, seen: Tensor, present: Fitted) -> Fitted:
+        """Selective checkpointing refuses any operator that the first call did not run."""
+        with operators.uncounted():
+            return self._calls.recall(seen, present)
 
     def __getstate__(self) -> bool:
         """A copy awaits no backward pass. Pickle calls `__setstate__` only for a true state."""
@@ -110,6 +115,11 @@ class MovingAverage:
 
 
 def _move(stored: Tensor, target: Tensor, momentum: float) -> Tensor:
+    if torch._C._functorch.is_batchedtensor(target):
+        raise NotImplementedError(
+            "a calibrated layer in training moves its ranges, which vmap cannot do; call eval(), "
+            "or set range_momentum=0"
+        )
     for row, pair in enumerate(target):
         operators.follow_range(stored, row, pair, momentum)
     return stored
