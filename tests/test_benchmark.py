@@ -16,8 +16,8 @@ SCRIPTS = sorted(p.stem for p in ROOT.glob("benchmarks/*.py") if '"__main__"' in
 SECTIONS = {
     "small": "200 small layers, ms",
     "training": "ResNet-18 step, ms",
-    "replayed": "ResNet-18 graph, ms",
     "decoding": "Llama decoding, ms",
+    "replayed": "ResNet-18 graph, ms",
     "difference": "ResNet-34 step, ms",
     "resnet50": "ResNet-50, ms",
     "mobilenet": "MobileNetV2, ms",
